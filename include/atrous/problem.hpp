@@ -1,0 +1,51 @@
+#pragma once
+
+#include <cstdint>
+
+namespace atrous {
+
+enum class DataType : std::uint8_t { f32, f16, bf16 };
+
+constexpr int size_of(DataType type) { return type == DataType::f32 ? 4 : 2; }
+
+/// An elementwise function. The default is the identity.
+struct Activation {
+  enum class Kind : std::uint8_t { leaky_relu };
+
+  Kind kind = Kind::leaky_relu;
+  float slope = 1;  ///< Multiplies negative values. Finite and not negative: 0 is ReLU.
+
+  static constexpr Activation relu() { return {Kind::leaky_relu, 0}; }
+  static constexpr Activation leaky_relu(float slope) { return {Kind::leaky_relu, slope}; }
+  [[nodiscard]] constexpr bool is_identity() const { return slope == 1; }
+};
+
+/// Where the norm's mean and variance come from.
+enum class Norm : std::uint8_t { none, running, batch };
+
+/// y = post(mid(conv1d(pad(pre(norm(x))), weight, dilation) + bias) + residual)
+struct Problem {
+  std::int64_t batch = 0;
+  std::int64_t in_channels = 0;
+  std::int64_t out_channels = 0;
+  std::int64_t length = 0;  ///< Of x.
+  std::int64_t kernel_size = 1;
+  std::int64_t dilation = 1;
+  std::int64_t pad_left = 0;  ///< Zeros, added after `pre`.
+  std::int64_t pad_right = 0;
+
+  DataType type = DataType::f32;  ///< Of x, y, the residual and their gradients.
+  bool allow_tf32 = true;         ///< Lets a GPU round f32 operands to a 10-bit mantissa.
+
+  Norm norm = Norm::none;
+  double eps = 1e-5;
+  Activation pre{};
+  Activation mid{};
+  Activation post{};
+
+  [[nodiscard]] constexpr std::int64_t output_length() const {
+    return length + pad_left + pad_right - (kernel_size - 1) * dilation;
+  }
+};
+
+}  // namespace atrous
