@@ -3,6 +3,8 @@ project(atrous VERSION 0.1.0 LANGUAGES CXX)
 
 set(ATROUS_CUDA AUTO CACHE STRING "Build the CUDA kernels: ON, OFF, or AUTO (when nvcc is found)")
 option(ATROUS_TESTS "Build the C++ tests" OFF)
+option(ATROUS_TORCH "Build libatrous_torch.so, the PyTorch binding of the Python package" OFF)
+option(ATROUS_WERROR "Fail on warnings, register spills and ptxas performance notes" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "" FORCE)
@@ -13,6 +15,9 @@ set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+if(ATROUS_WERROR)
+  add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Werror>")
+endif()
 
 add_library(atrous STATIC src/backends.cpp src/backward.cpp src/forward.cpp src/validate.cpp)
 add_library(atrous::atrous ALIAS atrous)
@@ -22,7 +27,17 @@ target_include_directories(atrous PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}
 include(src/cpu/sources.cmake)
 include(src/cuda/sources.cmake OPTIONAL)
 
+if(ATROUS_TORCH)
+  add_subdirectory(bindings/torch)
+endif()
+
 if(ATROUS_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
+endif()
+
+if(SKBUILD)
+  include(cmake/install_wheel.cmake)
+else()
+  include(cmake/install_library.cmake)
 endif()
