@@ -1,0 +1,1 @@
+target_sources(atrous PRIVATE src/cpu/kernels.cpp src/cpu/fma_peak.cpp)
