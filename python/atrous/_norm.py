@@ -1,0 +1,51 @@
+"""Reads a BatchNorm module as calling it would, and updates its running statistics."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from atrous._native import BATCH_STATISTICS, CUMULATIVE_AVERAGE, RUNNING_STATISTICS
+
+Norm = nn.BatchNorm1d | nn.SyncBatchNorm
+NORM_TYPES = (nn.BatchNorm1d, nn.SyncBatchNorm)
+
+# gamma, beta, running_mean, running_var, num_batches_tracked, eps, momentum, flags
+NormState = tuple[Any, Any, Any, Any, Any, float, float, int]
+NO_NORM: NormState = (None, None, None, None, None, 0.0, 0.0, 0)
+
+
+def read_norm(norm: Norm) -> NormState:
+    """The buffers are None unless this call reads or updates them."""
+    try:  # Module.__getattr__ would take longer than all the rest of this function.
+        parameters, buffers = norm._parameters, norm._buffers
+        gamma, beta = parameters["weight"], parameters["bias"]
+        mean, var = buffers["running_mean"], buffers["running_var"]
+        tracked = buffers["num_batches_tracked"]
+    except KeyError:  # FSDP and DataParallel turn parameters into plain attributes.
+        gamma, beta = norm.weight, norm.bias
+        mean, var, tracked = norm.running_mean, norm.running_var, norm.num_batches_tracked
+    if not norm.training:
+        flags = BATCH_STATISTICS if mean is None and var is None else RUNNING_STATISTICS
+        return gamma, beta, mean, var, None, norm.eps, 0.0, flags
+    if not norm.track_running_stats:
+        return gamma, beta, None, None, None, norm.eps, 0.0, BATCH_STATISTICS
+    momentum = norm.momentum
+    if momentum is not None:
+        return gamma, beta, mean, var, tracked, norm.eps, momentum, BATCH_STATISTICS
+    flags = BATCH_STATISTICS if tracked is None else BATCH_STATISTICS | CUMULATIVE_AVERAGE
+    return gamma, beta, mean, var, tracked, norm.eps, 0.0, flags
+
+
+def update_buffers(state: NormState, statistics: Tensor, has_values: Tensor | bool) -> None:
+    """Folds in a batch's means and unbiased variances, where the kernels could not."""
+    _, _, mean, var, tracked, _, momentum, flags = state
+    with torch.no_grad():
+        if tracked is not None:
+            tracked.add_(1)
+        if mean is None or has_values is False:
+            return
+        share = 1 / tracked if flags & CUMULATIVE_AVERAGE else momentum
+        for buffer, value in ((mean, statistics[0]), (var, statistics[1])):
+            average = (1 - share) * buffer.float() + share * value
+            buffer.copy_(average if has_values is True else average.where(has_values, buffer))
