@@ -4,5 +4,5 @@ endif()
 
 # `atrous export-model` assembles its file from these.
 install(DIRECTORY include src DESTINATION atrous/_sources
-  FILES_MATCHING PATTERN "*.hpp" PATTERN "*.cuh" PATTERN "*.cu"
+  FILES_MATCHING PATTERN "*.hpp" PATTERN "*.cuh" PATTERN "*.cu" PATTERN validate.cpp
   PATTERN cpu EXCLUDE PATTERN reference EXCLUDE)

@@ -1,0 +1,95 @@
+// The exported file's only glue. Tensors arrive as addresses, so no PyTorch header is compiled.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <tuple>
+#include <utility>
+
+#include "atrous/atrous.hpp"
+#include "validate.hpp"
+
+namespace atrous::cuda::ATROUS_KERNELS {
+std::size_t forward_workspace_bytes(const Problem& problem, const Context& context);
+void forward(const Problem& problem, const ForwardArgs& args, const Context& context);
+}  // namespace atrous::cuda::ATROUS_KERNELS
+
+namespace {
+
+namespace kernels = atrous::cuda::ATROUS_KERNELS;
+
+/// Batch, channels, length, kernel size, dilation, type, TF32, batch statistics and eps.
+using Block = std::tuple<std::int64_t, std::int64_t, std::int64_t, std::int64_t, std::int64_t,
+                         std::uint8_t, bool, bool, double>;
+using AddressAndType = std::pair<std::uintptr_t, std::uint8_t>;
+
+void* pointer(std::uintptr_t address) {
+  return reinterpret_cast<void*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
+atrous::MutableArray array_of(AddressAndType array) {
+  return {.data = pointer(array.first), .type = static_cast<atrous::DataType>(array.second)};
+}
+
+atrous::Problem problem_of(const Block& block) {
+  const auto [batch, channels, length, kernel_size, dilation, type, tf32, training, eps] = block;
+  const std::int64_t padding = (kernel_size - 1) * dilation;
+  return {.batch = batch,
+          .in_channels = channels,
+          .out_channels = channels,
+          .length = length,
+          .kernel_size = kernel_size,
+          .dilation = dilation,
+          .pad_left = padding / 2,
+          .pad_right = padding - padding / 2,
+          .type = static_cast<atrous::DataType>(type),
+          .allow_tf32 = tf32,
+          .norm = training ? atrous::Norm::batch : atrous::Norm::running,
+          .eps = eps,
+          .pre = atrous::Activation::relu()};
+}
+
+std::size_t workspace_bytes(const Block& block) {
+  const atrous::Problem problem = problem_of(block);
+  atrous::validate(problem);
+  return kernels::forward_workspace_bytes(problem, {.device = atrous::Device::cuda});
+}
+
+void run_block(const Block& block, std::uintptr_t x, std::uintptr_t y,
+               const std::array<AddressAndType, 6>& arrays, std::uintptr_t batches_tracked,
+               std::optional<double> momentum, std::uintptr_t workspace, std::size_t bytes,
+               std::uintptr_t stream) {
+  const atrous::Problem problem = problem_of(block);
+  const auto signal_of = [&](std::uintptr_t address) {
+    return atrous::MutableSignal::dense(pointer(address), problem.in_channels, problem.length);
+  };
+  const auto& [weight, bias, gamma, beta, running_mean, running_var] = arrays;
+  const atrous::ForwardArgs args{
+      .x = signal_of(x),
+      .weight = array_of(weight),
+      .bias = array_of(bias),
+      .residual = signal_of(x),
+      .gamma = array_of(gamma),
+      .beta = array_of(beta),
+      .running_mean = array_of(running_mean),
+      .running_var = array_of(running_var),
+      .batches_tracked = static_cast<std::int64_t*>(pointer(batches_tracked)),
+      .momentum = momentum,
+      .y = signal_of(y)};
+  atrous::validate(problem, args);
+  kernels::forward(problem, args,
+                   {.device = atrous::Device::cuda,
+                    .workspace = pointer(workspace),
+                    .workspace_bytes = bytes,
+                    .stream = pointer(stream)});
+}
+
+}  // namespace
+
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, extension) {
+  extension.def("workspace_bytes", &workspace_bytes);
+  extension.def("run_block", &run_block);
+}
