@@ -20,12 +20,10 @@ const ChannelNorm* view_saved_norm(Views& views, const Problem& problem, const T
 std::vector<Tensor> run_backward(const Tensor& dy, const Tensor& x, const Tensor& weight,
                                  const OptionalTensor& bias, const OptionalTensor& gamma,
                                  const OptionalTensor& y, const OptionalTensor& saved_norm,
-                                 std::int64_t dilation, std::int64_t pad_left,
-                                 std::int64_t pad_right, double pre_slope, double mid_slope,
-                                 double post_slope, std::int64_t flag_bits, std::int64_t wanted) {
-  const Flags flags{flag_bits};
-  const Problem problem = problem_of(
-      x, weight, {dilation, pad_left, pad_right, pre_slope, mid_slope, post_slope}, flags);
+                                 const Tensor& packed_settings, std::int64_t wanted) {
+  const Settings settings = Settings::unpack(packed_settings);
+  const Flags flags = settings.flags;
+  const Problem problem = problem_of(x, weight, settings);
   const Place place = Place::of(x);
   Call call(place, flags);
 
@@ -88,8 +86,7 @@ void implement(torch::stable::detail::StableLibrary& library) {
 STABLE_TORCH_LIBRARY_FRAGMENT(atrous, library) {
   library.def(
       "_backward(Tensor dy, Tensor x, Tensor weight, Tensor? bias, Tensor? gamma, Tensor? y, "
-      "Tensor? saved_norm, int dilation, int pad_left, int pad_right, float pre_slope, "
-      "float mid_slope, float post_slope, int flags, int wanted) -> Tensor[]");
+      "Tensor? saved_norm, Tensor settings, int wanted) -> Tensor[]");
   library.def(
       "_add_statistics_gradient(Tensor(a!) dx, Tensor x, Tensor saved_norm, "
       "Tensor mean_gradients, int flags) -> ()");

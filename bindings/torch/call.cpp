@@ -4,6 +4,7 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <atomic>
+#include <cmath>
 
 namespace atrous::binding {
 namespace {
@@ -44,7 +45,28 @@ void run_on_torch_threads(std::int64_t count, const std::function<void(std::int6
 
 Activation activation_of(double slope) { return Activation::leaky_relu(static_cast<float>(slope)); }
 
+std::int64_t integer_of(double value) {
+  if (!(std::abs(value) <= 0x1p53)) refuse("a dilation or padding of ", value, " is too large");
+  return static_cast<std::int64_t>(value);
+}
+
 }  // namespace
+
+Settings Settings::unpack(const Tensor& packed) {
+  constexpr std::int64_t count = 9;
+  Views views({.type = aoti_torch_device_type_cpu()});
+  const auto* values = static_cast<const double*>(
+      views.table("settings", packed, {count}, aoti_torch_dtype_float64()));
+  return {.dilation = integer_of(values[0]),
+          .pad_left = integer_of(values[1]),
+          .pad_right = integer_of(values[2]),
+          .pre_slope = values[3],
+          .mid_slope = values[4],
+          .post_slope = values[5],
+          .eps = values[6],
+          .momentum = values[7],
+          .flags = {integer_of(values[8])}};
+}
 
 Problem problem_of(const Tensor& x) {
   const Shape shape = x.sizes();
@@ -58,7 +80,7 @@ Problem problem_of(const Tensor& x) {
           .type = type_of("x", x)};
 }
 
-Problem problem_of(const Tensor& x, const Tensor& weight, const Options& options, Flags flags) {
+Problem problem_of(const Tensor& x, const Tensor& weight, const Settings& settings) {
   const Shape taps = weight.sizes();
   if (taps.size() != 3) {
     refuse("weight has shape ", text_of(taps),
@@ -71,14 +93,15 @@ Problem problem_of(const Tensor& x, const Tensor& weight, const Options& options
   Problem problem = problem_of(x);
   problem.out_channels = taps[0];
   problem.kernel_size = taps[2];
-  problem.dilation = options.dilation;
-  problem.pad_left = options.pad_left;
-  problem.pad_right = options.pad_right;
-  problem.allow_tf32 = flags.allow_tf32();
-  problem.norm = flags.norm();
-  problem.pre = activation_of(options.pre_slope);
-  problem.mid = activation_of(options.mid_slope);
-  problem.post = activation_of(options.post_slope);
+  problem.dilation = settings.dilation;
+  problem.pad_left = settings.pad_left;
+  problem.pad_right = settings.pad_right;
+  problem.allow_tf32 = settings.flags.allow_tf32();
+  problem.norm = settings.flags.norm();
+  problem.eps = settings.eps;
+  problem.pre = activation_of(settings.pre_slope);
+  problem.mid = activation_of(settings.mid_slope);
+  problem.post = activation_of(settings.post_slope);
   return problem;
 }
 

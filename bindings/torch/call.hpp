@@ -12,7 +12,6 @@
 
 namespace atrous::binding {
 
-/// Switches packed into one operator argument, since each argument costs host time.
 /// python/atrous/_native.py has the same layout.
 struct Flags {
   std::int64_t bits = 0;
@@ -26,18 +25,25 @@ struct Flags {
   [[nodiscard]] std::size_t shared_memory_limit() const { return bits >> 16; }
 };
 
-struct Options {
+/// A call's scalars. They arrive in one float64 CPU tensor, in this order, because PyTorch takes
+/// far longer to pass nine scalars to an operator than one tensor.
+struct Settings {
   std::int64_t dilation = 1;
   std::int64_t pad_left = 0;
   std::int64_t pad_right = 0;
   double pre_slope = 1;
   double mid_slope = 1;
   double post_slope = 1;
+  double eps = 0;
+  double momentum = 0;
+  Flags flags{};
+
+  static Settings unpack(const Tensor& packed);
 };
 
 /// For the operations that only involve x.
 Problem problem_of(const Tensor& x);
-Problem problem_of(const Tensor& x, const Tensor& weight, const Options& options, Flags flags);
+Problem problem_of(const Tensor& x, const Tensor& weight, const Settings& settings);
 
 inline SignalShape input_shape(const Problem& problem) {
   return {problem.batch, problem.in_channels, problem.length};

@@ -32,28 +32,26 @@ std::conditional_t<for_backward, std::tuple<Tensor, OptionalTensor>, Tensor> run
     const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
     const OptionalTensor& residual, const OptionalTensor& gamma, const OptionalTensor& beta,
     const OptionalTensor& running_mean, const OptionalTensor& running_var,
-    const OptionalTensor& batches_tracked, std::int64_t dilation, std::int64_t pad_left,
-    std::int64_t pad_right, double pre_slope, double mid_slope, double post_slope, double eps,
-    double momentum, std::int64_t flag_bits) {
-  const Flags flags{flag_bits};
-  Problem problem = problem_of(
-      x, weight, {dilation, pad_left, pad_right, pre_slope, mid_slope, post_slope}, flags);
-  problem.eps = eps;
+    const OptionalTensor& batches_tracked, const Tensor& packed_settings) {
+  const Settings settings = Settings::unpack(packed_settings);
+  const Flags flags = settings.flags;
+  const Problem problem = problem_of(x, weight, settings);
   const Place place = Place::of(x);
   Call call(place, flags);
   const std::size_t workspace_bytes = forward_workspace_bytes(problem, call.context());
 
   Views views(place);
   const std::int64_t channels = problem.in_channels;
-  ForwardArgs args{.x = views.signal("x", x, input_shape(problem), problem.type),
-                   .weight = views.array("weight", weight, weight_shape(problem)),
-                   .bias = views.vector("bias", bias, problem.out_channels),
-                   .gamma = views.vector("the norm's weight", gamma, channels),
-                   .beta = views.vector("the norm's bias", beta, channels),
-                   .running_mean = views.buffer("running_mean", running_mean, channels),
-                   .running_var = views.buffer("running_var", running_var, channels),
-                   .batches_tracked = views.counter("num_batches_tracked", batches_tracked),
-                   .momentum = flags.cumulative_average() ? std::nullopt : std::optional(momentum)};
+  ForwardArgs args{
+      .x = views.signal("x", x, input_shape(problem), problem.type),
+      .weight = views.array("weight", weight, weight_shape(problem)),
+      .bias = views.vector("bias", bias, problem.out_channels),
+      .gamma = views.vector("the norm's weight", gamma, channels),
+      .beta = views.vector("the norm's bias", beta, channels),
+      .running_mean = views.buffer("running_mean", running_mean, channels),
+      .running_var = views.buffer("running_var", running_var, channels),
+      .batches_tracked = views.counter("num_batches_tracked", batches_tracked),
+      .momentum = flags.cumulative_average() ? std::nullopt : std::optional(settings.momentum)};
   const SignalShape shape = output_shape(problem);
   if (flags.residual_is_x() && shape == input_shape(problem)) {
     args.residual = args.x;
@@ -104,8 +102,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(atrous, library) {
   const std::string arguments =
       "(Tensor x, Tensor weight, Tensor? bias, Tensor? residual, Tensor? gamma, Tensor? beta, "
       "Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? batches_tracked, "
-      "int dilation, int pad_left, int pad_right, float pre_slope, float mid_slope, "
-      "float post_slope, float eps, float momentum, int flags)";
+      "Tensor settings)";
   library.def(("_infer" + arguments + " -> Tensor").c_str());
   library.def(("_forward" + arguments + " -> (Tensor, Tensor?)").c_str());
   library.def("_batch_moments(Tensor x, int flags) -> Tensor");

@@ -52,7 +52,7 @@ DataType type_of(const char* name, const Tensor& tensor) {
 Place Place::of(const Tensor& tensor) {
   Place place;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &place.type));
-  place.index = tensor.get_device_index();
+  if (place.is_cuda()) place.index = tensor.get_device_index();
   return place;
 }
 

@@ -37,7 +37,7 @@ DataType type_of(const char* name, const Tensor& tensor);
 /// A PyTorch device.
 struct Place {
   std::int32_t type = 0;
-  std::int32_t index = 0;
+  std::int32_t index = -1;
 
   static Place of(const Tensor& tensor);
   [[nodiscard]] bool is_cuda() const { return type == aoti_torch_device_type_cuda(); }

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from atrous import _native
-from atrous._native import Options
 from atrous._stock import stock_gradients
 
 # Gradients are listed, and their bits in `wanted` are numbered, in this order.
@@ -21,8 +20,7 @@ def kernel_gradients(
     kernel: Callable[..., list[Tensor]],
     dy: Tensor,
     saved: Sequence[Any],
-    options: Options,
-    flags: int,
+    scalars: tuple[Any, ...],
     needed: Sequence[bool],
 ) -> list[Tensor | None]:
     """Runs a backward operator for the gradients that are needed. The others are None."""
@@ -35,7 +33,7 @@ def kernel_gradients(
     if indices:
         wanted = sum([1 << index for index in indices])
         try:
-            found = kernel(dy, x, weight, bias, gamma, y, saved_norm, *options, flags, wanted)
+            found = kernel(dy, x, weight, bias, gamma, y, saved_norm, *scalars, wanted)
         except RuntimeError as error:
             _native.raise_if_out_of_memory(error)
             raise
@@ -45,13 +43,13 @@ def kernel_gradients(
 
 
 def gradients_of(
-    ctx: Any, dy: Tensor, kernel: Callable[..., list[Tensor]], flags: int
+    ctx: Any, dy: Tensor, kernel: Callable[..., list[Tensor]], scalars: tuple[Any, ...]
 ) -> list[Tensor | None]:
     """Uses stock PyTorch if the backward pass is itself differentiated or vectorised."""
     saved, needed = ctx.saved_tensors, ctx.needs_input_grad
     if torch.is_grad_enabled() or _is_batched(dy) or torch._C._are_functorch_transforms_active():
-        return stock_gradients(dy, saved, ctx.options, ctx.eps, flags, needed)
-    return kernel_gradients(kernel, dy, saved, ctx.options, flags, needed)
+        return stock_gradients(dy, saved, ctx.options, ctx.eps, ctx.flags, needed)
+    return kernel_gradients(kernel, dy, saved, scalars, needed)
 
 
 class _Block(torch.autograd.Function):
@@ -66,19 +64,19 @@ class _Block(torch.autograd.Function):
         beta: Tensor | None,
         rest: tuple[Any, ...],
     ) -> Tensor:
-        """`rest` holds the operator's other arguments, out of autograd's sight."""
-        y, saved_norm = _native.forward(x, weight, bias, residual, gamma, beta, *rest)
-        ctx.options = options = rest[3:9]
-        ctx.eps = rest[9]
-        ctx.flags = rest[11]
-        ctx.save_for_backward(
-            x, weight, bias, gamma, beta, None if options[5] == 1 else y, saved_norm
+        """`rest` holds the other arguments, out of autograd's sight."""
+        mean, var, tracked, settings, options, ctx.eps, ctx.flags = rest
+        y, saved_norm = _native.forward(
+            x, weight, bias, residual, gamma, beta, mean, var, tracked, settings
         )
+        ctx.settings, ctx.options = settings, options
+        kept_y = None if options[5] == 1 else y
+        ctx.save_for_backward(x, weight, bias, gamma, beta, kept_y, saved_norm)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return *gradients_of(ctx, dy, _native.backward, ctx.flags), None
+        return *gradients_of(ctx, dy, _native.backward, (ctx.settings,)), None
 
 
 # Function.apply adds microseconds of Python for torch.func, which never gets here.

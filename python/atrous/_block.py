@@ -1,9 +1,10 @@
 """Routes one call to the kernels, to the traceable operator or to stock PyTorch."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, is_grad_enabled
 from torch._C import (
     _are_functorch_transforms_active,
+    _any_requires_grad,
     _is_any_autocast_enabled,
     _len_torch_dispatch_stack,
 )
@@ -22,6 +23,7 @@ from atrous._native import (
     RESIDUAL_IS_X,
     Options,
     infer,
+    pack_settings,
     raise_if_out_of_memory,
     tf32_flag,
 )
@@ -81,17 +83,12 @@ def _run_eagerly(
     if residual is x:
         residual = None
         flags |= RESIDUAL_IS_X
+    settings = pack_settings(options, eps, momentum, flags)
     try:
-        if torch.is_grad_enabled() and (
-            weight.requires_grad
-            or x.requires_grad
-            or any(t is not None and t.requires_grad for t in (bias, residual, gamma, beta))
-        ):
-            rest = (mean, var, tracked, *options, eps, momentum, flags)
+        if is_grad_enabled() and _any_requires_grad(weight, x, bias, residual, gamma, beta):
+            rest = (mean, var, tracked, settings, options, eps, flags)
             return differentiable_block(x, weight, bias, residual, gamma, beta, rest)
-        return infer(
-            x, weight, bias, residual, gamma, beta, mean, var, tracked, *options, eps, momentum, flags
-        )  # fmt: skip
+        return infer(x, weight, bias, residual, gamma, beta, mean, var, tracked, settings)
     except RuntimeError as error:
         raise_if_out_of_memory(error)
         raise

@@ -57,21 +57,21 @@ class DilatedResidualBlock(nn.Module):
         if (
             type(conv) is not Conv1d
             or type(norm) not in NORM_TYPES
-            or conv.padding != "same"
-            or conv.groups != 1
-            or conv.padding_mode != "zeros"
+            or (layout := conv.__dict__)["padding"] != "same"
+            or layout["groups"] != 1
+            or layout["padding_mode"] != "zeros"
             or is_intercepted(norm)
             or is_intercepted(conv)
             or has_global_hooks()
         ):
             return self._forward_unfused(x)
         try:
-            parameters: dict[str, Any] = conv._parameters
+            parameters = layout["_parameters"]
             weight, bias = parameters["weight"], parameters["bias"]
         except KeyError:  # FSDP and DataParallel turn parameters into plain attributes.
             weight, bias = conv.weight, conv.bias
-        dilation = conv.dilation[0]
-        span = (conv.kernel_size[0] - 1) * dilation
+        dilation = layout["dilation"][0]
+        span = (layout["kernel_size"][0] - 1) * dilation
         left = span // 2
         return run_block(x, weight, bias, norm, x, dilation, left, span - left, 0.0, 1.0, 1.0)
 

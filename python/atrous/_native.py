@@ -1,5 +1,7 @@
 """Loads the compiled library, and names its operators and their flags."""
 
+import array
+import functools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -7,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# The `flags` argument. bindings/torch/call.hpp has the same layout.
+# The bits of `flags`. bindings/torch/call.hpp has the same layout.
 RUNNING_STATISTICS = 1
 BATCH_STATISTICS = 2
 CUMULATIVE_AVERAGE = 4
@@ -41,6 +43,14 @@ forward: Callable[..., tuple[Tensor, Tensor | None]] = _kernel("_forward")
 backward: Callable[..., list[Tensor]] = _kernel("_backward")
 batch_moments: Callable[..., Tensor] = _kernel("_batch_moments")
 add_statistics_gradient: Callable[..., None] = _kernel("_add_statistics_gradient")
+
+
+@functools.lru_cache(maxsize=4096)
+def pack_settings(options: Options, eps: float, momentum: float, flags: int) -> Tensor:
+    """A call's scalars as one operator argument, which is quicker to pass than nine."""
+    values = array.array("d", (*options, eps, momentum, flags))
+    return torch.frombuffer(values, dtype=torch.float64)
+
 
 _precision_of = torch._C._get_fp32_precision_getter
 

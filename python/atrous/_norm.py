@@ -17,24 +17,26 @@ NO_NORM: NormState = (None, None, None, None, None, 0.0, 0.0, 0)
 
 def read_norm(norm: Norm) -> NormState:
     """The buffers are None unless this call reads or updates them."""
-    try:  # Module.__getattr__ would take longer than all the rest of this function.
-        parameters, buffers = norm._parameters, norm._buffers
+    attributes = norm.__dict__  # Reading a module's attributes the usual way is slow.
+    try:
+        parameters, buffers = attributes["_parameters"], attributes["_buffers"]
         gamma, beta = parameters["weight"], parameters["bias"]
         mean, var = buffers["running_mean"], buffers["running_var"]
         tracked = buffers["num_batches_tracked"]
     except KeyError:  # FSDP and DataParallel turn parameters into plain attributes.
         gamma, beta = norm.weight, norm.bias
         mean, var, tracked = norm.running_mean, norm.running_var, norm.num_batches_tracked
-    if not norm.training:
+    eps = attributes["eps"]
+    if not attributes["training"]:
         flags = BATCH_STATISTICS if mean is None and var is None else RUNNING_STATISTICS
-        return gamma, beta, mean, var, None, norm.eps, 0.0, flags
-    if not norm.track_running_stats:
-        return gamma, beta, None, None, None, norm.eps, 0.0, BATCH_STATISTICS
-    momentum = norm.momentum
+        return gamma, beta, mean, var, None, eps, 0.0, flags
+    if not attributes["track_running_stats"]:
+        return gamma, beta, None, None, None, eps, 0.0, BATCH_STATISTICS
+    momentum = attributes["momentum"]
     if momentum is not None:
-        return gamma, beta, mean, var, tracked, norm.eps, momentum, BATCH_STATISTICS
+        return gamma, beta, mean, var, tracked, eps, momentum, BATCH_STATISTICS
     flags = BATCH_STATISTICS if tracked is None else BATCH_STATISTICS | CUMULATIVE_AVERAGE
-    return gamma, beta, mean, var, tracked, norm.eps, 0.0, flags
+    return gamma, beta, mean, var, tracked, eps, 0.0, flags
 
 
 def update_buffers(state: NormState, statistics: Tensor, has_values: Tensor | bool) -> None:

@@ -48,7 +48,8 @@ def _forward(x: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor, Tensor
     if flags & BATCH_STATISTICS:
         mean, var = statistics.unbind()  # A momentum of 1 leaves the batch's own values here.
     operands = (x, weight, bias, residual, gamma, beta, mean, var, None)
-    y, saved_norm = _native.forward(*operands, *options, eps, 1.0, flags | tf32_flag(x))
+    settings = _native.pack_settings(tuple(options), eps, 1.0, flags | tf32_flag(x))
+    y, saved_norm = _native.forward(*operands, settings)
     return y, statistics.new_empty((0, 4)) if saved_norm is None else saved_norm, statistics
 
 
@@ -64,8 +65,9 @@ def _fake_forward(x: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor, T
 
 
 def _backward(dy: Tensor, *arguments: Any) -> list[Tensor]:
-    *operands_and_options, flags, wanted = arguments
-    return _native.backward(dy, *operands_and_options, flags | tf32_flag(dy), wanted)
+    operands, options, (flags, wanted) = arguments[:6], arguments[6:12], arguments[12:]
+    settings = _native.pack_settings(options, 0.0, 0.0, flags | tf32_flag(dy))
+    return _native.backward(dy, *operands, settings, wanted)
 
 
 def _fake_backward(
@@ -100,7 +102,7 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
 
 def _differentiate(ctx: Any, dy: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
     others = [None] * (len(ctx.needs_input_grad) - OPERAND_COUNT)
-    return *gradients_of(ctx, dy, conv_block_backward, ctx.flags), *others
+    return *gradients_of(ctx, dy, conv_block_backward, (*ctx.options, ctx.flags)), *others
 
 
 torch.library.impl("atrous::conv_block", ("cpu", "cuda"), _forward, lib=library)

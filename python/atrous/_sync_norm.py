@@ -40,13 +40,11 @@ class _SyncBlock(torch.autograd.Function):
         x, weight, bias, _, gamma, beta = operands = arguments[:OPERAND_COUNT]
         state, options, flags, group = arguments[OPERAND_COUNT:]
         mean, var, count = _moments_of_all_ranks(x, flags, group)
-        flags |= RUNNING_STATISTICS
-        y, saved_norm = _native.forward(
-            *operands, mean.float(), var.float(), None, *options, state[5], 0.0, flags
-        )
+        settings = _native.pack_settings(options, state[5], 0.0, flags | RUNNING_STATISTICS)
+        y, saved_norm = _native.forward(*operands, mean.float(), var.float(), None, settings)
         unbiased = var * count / (count - 1).clamp(min=1)
         update_buffers(state, torch.stack([mean, unbiased]), count > 0)
-        ctx.options, ctx.flags, ctx.group = options, flags, group
+        ctx.settings, ctx.flags, ctx.group = settings, flags, group
         kept_y = None if options[5] == 1 else y
         ctx.save_for_backward(x, weight, bias, gamma, beta, kept_y, saved_norm, count)
         return y
@@ -60,7 +58,7 @@ class _SyncBlock(torch.autograd.Function):
             needed[GAMMA] = needed[BETA] = True
         saved = (x, weight, bias, None, None, y, saved_norm)  # Without gamma, the sums are fp32.
         found: list[Any] = kernel_gradients(
-            _native.backward, dy, saved, ctx.options, ctx.flags, needed
+            _native.backward, dy, saved, (ctx.settings,), needed
         )
         if needed[X]:
             sums = torch.stack([found[BETA], found[GAMMA]])
