@@ -1,27 +1,30 @@
 #include "cpu/fma_peak.hpp"
 
+#include <algorithm>
 #include <chrono>
 
+#include "cpu/instruction_sets.hpp"
 #include "cpu/parallel.hpp"
 
 namespace atrous::cpu {
 
 double measure_fma_flops(const Context& context) {
-  constexpr int tasks = 64;
-  constexpr int steps = 100000;
-  constexpr int chains = 48;
-  const auto start = std::chrono::steady_clock::now();
-  run_tasks(context, tasks, [](std::int64_t task) {
-    float sums[chains];
-    for (int i = 0; i < chains; ++i) sums[i] = static_cast<float>(task + i);
-    for (int step = 0; step < steps; ++step) {
-      for (float& sum : sums) sum = sum * 0.5F + 1;
-    }
-    volatile float sink = 0;
-    for (const float sum : sums) sink = sink + sum;
-  });
-  const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
-  return 2.0 * tasks * steps * chains / time.count();
+  const Microkernels* micro = find_microkernels(selected_backend(context));
+  if (micro == nullptr) throw Error("the FMA peak needs a CPU context");
+
+  constexpr std::int64_t tasks = 960;  // Divides evenly among most thread counts.
+  const double flops_per_round = tasks * micro->spin(1);
+  double best = 0;
+  double elapsed = 0;
+  for (std::int64_t rounds = 256; elapsed < 0.05;) {
+    const auto start = std::chrono::steady_clock::now();
+    run_tasks(context, tasks, 1 << 20, [&](std::int64_t /*task*/) { micro->spin(rounds); });
+    const std::chrono::duration<double> time = std::chrono::steady_clock::now() - start;
+    best = std::max(best, flops_per_round * static_cast<double>(rounds) / time.count());
+    elapsed += time.count();
+    if (time.count() < 0.004) rounds *= 2;
+  }
+  return best;
 }
 
 }  // namespace atrous::cpu

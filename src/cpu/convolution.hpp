@@ -1,0 +1,58 @@
+#pragma once
+
+#include <functional>
+
+#include "atrous/context.hpp"
+#include "cpu/staging.hpp"
+
+namespace atrous::cpu {
+
+/// The main loop of the forward pass and of the input gradient. A task takes a tile of positions
+/// and a block of output channels, whose sums stay in L2 while the input passes in chunks.
+class Convolution {
+ public:
+  /// Receives the finished sums of one output channel.
+  using Epilogue =
+      std::function<void(int64_t tile_index, Tile tile, int64_t channel, const float* sums)>;
+
+  static Convolution forward(const Microkernels& micro, const Problem& problem, Signal x,
+                             const ChannelNorm* norm);
+  /// The same convolution of dy, with the weights flipped and transposed.
+  static Convolution input_gradient(const Microkernels& micro, const Problem& problem, Signal dy);
+
+  [[nodiscard]] int64_t tile_count() const { return tiles_.count(); }
+  [[nodiscard]] int64_t packed_weight_count() const;
+
+  void run(Array weight, float* packed_weights, const Epilogue& epilogue,
+           const Context& context) const;
+
+ private:
+  struct Shape {
+    int64_t batch;
+    int64_t in_channels;
+    int64_t out_channels;
+    int64_t out_length;
+    bool transposed;
+  };
+  struct Chunk;
+
+  Convolution(const Microkernels& micro, const ConvInput& input, const Shape& shape);
+
+  [[nodiscard]] int64_t packed_offset(Range channels, int64_t out_channel) const;
+  void pack_weights(Array weight, float* packed, const Context& context) const;
+  void compute(Tile tile, Range block, const float* packed_weights, float* sums,
+               float* staged) const;
+  void multiply(Tile tile, Range block, const Chunk& chunk, float* sums) const;
+
+  const Microkernels& micro_;
+  ConvInput input_;
+  Shape shape_;
+  Partition blocks_;
+  Tiling tiles_;
+  Partition tap_chunks_;
+  Stager stager_;
+  Partition channel_chunks_;
+  int64_t sums_stride_;
+};
+
+}  // namespace atrous::cpu

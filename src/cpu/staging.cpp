@@ -1,0 +1,64 @@
+#include "cpu/staging.hpp"
+
+namespace atrous::cpu {
+
+Range ConvInput::live_taps(Range positions) const {
+  const auto taps_below = [&](int64_t reach) {
+    if (reach <= 0) return int64_t{0};
+    return reach > (kernel_size - 1) * dilation ? kernel_size : ceil_div(reach, dilation);
+  };
+  const int64_t first = taps_below(pad_left - (positions.end() - 1));
+  return {first, taps_below(pad_left + length - positions.first) - first};
+}
+
+ConvInput forward_input(const Problem& problem, Signal x, const ChannelNorm* norm) {
+  return {.signal = x,
+          .type = problem.type,
+          .length = problem.length,
+          .kernel_size = problem.kernel_size,
+          .dilation = problem.dilation,
+          .pad_left = problem.pad_left,
+          .norm = norm,
+          .pre = problem.pre};
+}
+
+Stager::Stager(const Microkernels& micro, const ConvInput& input, Tile largest, int64_t taps)
+    : micro_(micro),
+      input_(input),
+      taps_overlap_(largest.samples.size == 1 && input.dilation <= largest.size()),
+      tap_stride_(taps_overlap_ ? input.dilation : padded_stride(largest.size())),
+      channel_stride_(padded_stride((taps - 1) * tap_stride_ + largest.size())) {}
+
+void Stager::list_offsets(int64_t channels, int64_t taps, std::int32_t* offsets) const {
+  for (int64_t tap = 0; tap < taps; ++tap) {
+    for (int64_t channel = 0; channel < channels; ++channel) {
+      *offsets++ = static_cast<std::int32_t>(channel * channel_stride_ + tap * tap_stride_);
+    }
+  }
+}
+
+void Stager::stage(Tile tile, Range channels, Range taps, float* staged) const {
+  const int64_t first = tile.positions.first + taps.first * input_.dilation - input_.pad_left;
+  if (taps_overlap_) {
+    const int64_t halo = (taps.size - 1) * input_.dilation;
+    stage_window(tile.samples, {first, tile.positions.size + halo}, channels, staged);
+    return;
+  }
+  for (int64_t tap = 0; tap < taps.size; ++tap) {
+    stage_window(tile.samples, {first + tap * input_.dilation, tile.positions.size}, channels,
+                 staged + tap * tap_stride_);
+  }
+}
+
+void Stager::stage_window(Range samples, Range window, Range channels, float* staged) const {
+  const Tile inside{samples, intersect({0, input_.length}, window)};
+  const int64_t zeros_before =
+      inside.positions.size == 0 ? 0 : inside.positions.first - window.first;
+  for (int64_t channel = channels.first; channel < channels.end(); ++channel) {
+    micro_.stage(inside.shape(input_.type), inside.of(input_.signal, input_.type, channel),
+                 input_.prologue(channel), {staged, zeros_before, window.size});
+    staged += channel_stride_;
+  }
+}
+
+}  // namespace atrous::cpu

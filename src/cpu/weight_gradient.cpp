@@ -1,0 +1,159 @@
+#include "cpu/weight_gradient.hpp"
+
+#include <array>
+
+#include "cpu/elements.hpp"
+#include "cpu/parallel.hpp"
+#include "cpu/scratch.hpp"
+
+namespace atrous::cpu {
+namespace {
+
+constexpr int64_t max_block_outputs = 128;
+constexpr int64_t max_block_steps = 384;  // A multiple of every register tile's steps.
+constexpr int64_t max_panel_channels = 2 * max_lanes;
+constexpr int64_t tile_size = 192;  // A panel stays in L1.
+
+int64_t tiles_per_share(const Problem& problem, const Tiling& tiles, int64_t blocks) {
+  constexpr int64_t wanted_tasks = 64;
+  // A share has sums of its own. They should be cheap to add up, and smaller than its part of dy.
+  const int64_t least_positions = std::max<int64_t>(512, problem.in_channels * problem.kernel_size);
+  return std::max(ceil_div(tiles.count(), ceil_div(wanted_tasks, blocks)),
+                  ceil_div(least_positions, tiles.largest().size()));
+}
+
+}  // namespace
+
+WeightGradient::WeightGradient(const Microkernels& micro, const Problem& problem,
+                               const ConvGradientArgs& args, WorkspaceCarver& carver)
+    : micro_(micro),
+      problem_(problem),
+      args_(args),
+      input_(forward_input(problem, args.x, args.saved_norm)),
+      tiles_(problem.batch, problem.output_length(),
+             {.tile_size = tile_size, .shared_length = 32, .position_multiple = max_lanes}),
+      output_blocks_(problem.out_channels, max_block_outputs, micro.panel_channels),
+      tap_blocks_(problem.kernel_size, max_block_steps),
+      channel_blocks_(problem.in_channels, max_block_steps / tap_blocks_.part_size()),
+      shares_(tiles_.count(), tiles_per_share(problem, tiles_, block_count())),
+      stager_(micro, input_, tiles_.largest(), tap_blocks_.part_size()),
+      panel_sums_(
+          round_up(channel_blocks_.part_size() * tap_blocks_.part_size(), micro.weight_tile_steps) *
+          micro.panel_channels),
+      block_sums_(ceil_div(output_blocks_.part_size(), micro.panel_channels) * panel_sums_),
+      weight_sums_(carver.take<float>(
+          args.dweight.data == nullptr ? 0 : shares_.count() * block_count() * block_sums_)),
+      bias_sums_(carver.take<double>(
+          args.dbias.data == nullptr ? 0 : shares_.count() * problem.out_channels)) {}
+
+int64_t WeightGradient::block_count() const {
+  // Output blocks vary fastest, so the first few blocks are all that dbias needs.
+  if (args_.dweight.data == nullptr) return output_blocks_.count();
+  return output_blocks_.count() * channel_blocks_.count() * tap_blocks_.count();
+}
+
+WeightGradient::Block WeightGradient::block_at(int64_t index) const {
+  const int64_t inputs = index / output_blocks_.count();
+  return {index, output_blocks_[index % output_blocks_.count()],
+          channel_blocks_[inputs / tap_blocks_.count()], tap_blocks_[inputs % tap_blocks_.count()]};
+}
+
+float* WeightGradient::weight_sums(int64_t share, const Block& block) const {
+  return weight_sums_ + (share * block_count() + block.index) * block_sums_;
+}
+
+void WeightGradient::run(const Context& context) const {
+  const bool wants_weights = args_.dweight.data != nullptr;
+  if (!wants_weights && args_.dbias.data == nullptr) return;
+  const int64_t blocks = block_count();
+  const int64_t cycles = shares_.part_size() * tiles_.largest().size() * block_sums_ / max_lanes;
+  run_tasks(context, shares_.count() * blocks, cycles,
+            [&](int64_t task) { sum_share(task / blocks, block_at(task % blocks)); });
+  if (wants_weights) {
+    const int64_t panels = block_sums_ / panel_sums_;
+    run_tasks(context, blocks * panels, panel_sums_ * (2 + shares_.count() / 2),
+              [&](int64_t task) { write_weights(block_at(task / panels), task % panels); });
+  }
+  if (args_.dbias.data != nullptr) write_bias();
+}
+
+void WeightGradient::sum_share(int64_t share, const Block& block) const {
+  const int64_t width = micro_.panel_channels;
+  const int64_t group = micro_.weight_tile_steps;
+  const int64_t row_stride = padded_stride(tiles_.largest().size());
+  float* const rows =
+      thread_scratch(2 * width * row_stride + block.channels.size * stager_.channel_stride());
+  float* const panel = rows + width * row_stride;
+  float* const staged = panel + width * row_stride;
+  std::array<std::int32_t, max_block_steps> offsets{};
+  stager_.list_offsets(block.channels.size, block.taps.size, offsets.data());
+
+  const bool wants_weights = args_.dweight.data != nullptr;
+  if (wants_weights) std::fill_n(weight_sums(share, block), block_sums_, 0.0F);
+  double* bias_sums = nullptr;
+  if (args_.dbias.data != nullptr && block.index < output_blocks_.count()) {
+    bias_sums = bias_sums_ + share * problem_.out_channels;
+    std::fill_n(bias_sums + block.outputs.first, block.outputs.size, 0.0);
+  }
+
+  for (int64_t index = shares_[share].first; index < shares_[share].end(); ++index) {
+    const Tile tile = tiles_[index];
+    const Range taps = intersect(block.taps, input_.live_taps(tile.positions));
+    const int64_t first_step =
+        (taps.first - block.taps.first) * block.channels.size / group * group;
+    const int64_t end_step = (taps.end() - block.taps.first) * block.channels.size;
+    if (wants_weights) stager_.stage(tile, block.channels, block.taps, staged);
+    for (int64_t i = 0; i < block.outputs.size; i += width) {
+      const Range outputs = intersect(block.outputs, {block.outputs.first + i, width});
+      stage_dy(tile, outputs, rows, bias_sums);
+      if (!wants_weights) continue;
+      micro_.transpose(rows, row_stride, outputs.size, tile.size(), panel);
+      float* const sums = weight_sums(share, block) + i / width * panel_sums_;
+      for (int64_t step = first_step; step < end_step; step += group) {
+        micro_.weight_tile(
+            {panel, staged, offsets.data() + step, tile.size(), outputs.size, sums + step * width});
+      }
+    }
+  }
+}
+
+void WeightGradient::stage_dy(Tile tile, Range outputs, float* rows, double* bias_sums) const {
+  for (int64_t channel = outputs.first; channel < outputs.end(); ++channel) {
+    micro_.stage(tile.shape(problem_.type), tile.of(args_.dy, problem_.type, channel),
+                 ConvInput{}.prologue(channel), {rows, 0, tile.positions.size});
+    if (bias_sums != nullptr) bias_sums[channel] += micro_.sum(rows, tile.size());
+    rows += padded_stride(tiles_.largest().size());
+  }
+}
+
+void WeightGradient::write_weights(const Block& block, int64_t panel) const {
+  const int64_t width = micro_.panel_channels;
+  const Range outputs = intersect(block.outputs, {block.outputs.first + panel * width, width});
+  for (int64_t channel = 0; channel < block.channels.size; ++channel) {
+    for (int64_t tap = 0; tap < block.taps.size; ++tap) {
+      const int64_t offset = panel * panel_sums_ + (tap * block.channels.size + channel) * width;
+      std::array<double, max_panel_channels> totals{};
+      for (int64_t share = 0; share < shares_.count(); ++share) {
+        const float* const sums = weight_sums(share, block) + offset;
+        for (int64_t i = 0; i < outputs.size; ++i) totals[i] += sums[i];
+      }
+      for (int64_t i = 0; i < outputs.size; ++i) {
+        const int64_t row =
+            (outputs.first + i) * problem_.in_channels + block.channels.first + channel;
+        write(args_.dweight, row * problem_.kernel_size + block.taps.first + tap, totals[i]);
+      }
+    }
+  }
+}
+
+void WeightGradient::write_bias() const {
+  for (int64_t channel = 0; channel < problem_.out_channels; ++channel) {
+    double total = 0;
+    for (int64_t share = 0; share < shares_.count(); ++share) {
+      total += bias_sums_[share * problem_.out_channels + channel];
+    }
+    write(args_.dbias, channel, total);
+  }
+}
+
+}  // namespace atrous::cpu

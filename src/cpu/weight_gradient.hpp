@@ -1,0 +1,51 @@
+#pragma once
+
+#include "cpu/staging.hpp"
+#include "kernels.hpp"
+#include "plan/workspace.hpp"
+
+namespace atrous::cpu {
+
+/// dweight and dbias. A task sums one block of the weights over one share of the tiles, and the
+/// shares are then added in order. dy is transposed into panels, so that vectors run along the
+/// output channels and a tap is only the offset of a scalar.
+class WeightGradient {
+ public:
+  WeightGradient(const Microkernels& micro, const Problem& problem, const ConvGradientArgs& args,
+                 WorkspaceCarver& carver);
+
+  void run(const Context& context) const;
+
+ private:
+  struct Block {
+    int64_t index;
+    Range outputs;
+    Range channels;
+    Range taps;
+  };
+
+  [[nodiscard]] int64_t block_count() const;
+  [[nodiscard]] Block block_at(int64_t index) const;
+  [[nodiscard]] float* weight_sums(int64_t share, const Block& block) const;
+  void sum_share(int64_t share, const Block& block) const;
+  void stage_dy(Tile tile, Range outputs, float* rows, double* bias_sums) const;
+  void write_weights(const Block& block, int64_t panel) const;
+  void write_bias() const;
+
+  const Microkernels& micro_;
+  const Problem& problem_;
+  const ConvGradientArgs& args_;
+  ConvInput input_;
+  Tiling tiles_;
+  Partition output_blocks_;
+  Partition tap_blocks_;
+  Partition channel_blocks_;
+  Partition shares_;
+  Stager stager_;
+  int64_t panel_sums_;  // Floats from one panel's sums to the next's.
+  int64_t block_sums_;
+  float* weight_sums_;  // [share][block][panel][step][output channel]
+  double* bias_sums_;   // [share][output channel]
+};
+
+}  // namespace atrous::cpu
