@@ -1,0 +1,183 @@
+"""Times whole models after atrous.fuse, beside eager PyTorch and torch.compile, in fp32.
+
+Each case is checked first, then called from a plain Python loop. A training step is the forward
+pass, a loss and all parameter gradients. A GPU uses TF32, as PyTorch's convolutions do by default.
+"""
+
+import argparse
+import copy
+import json
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+import atrous
+from atrous._cli.timing import median_seconds, peer_settings
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
+
+from networks import Vocoder, temporal_network
+from splice_network import SpliceNetwork, load_network
+
+PEERS = ("eager", "compiled")
+# The fused model may be this many times as far from full fp32 as eager PyTorch is, plus a floor.
+# Gradients get a higher floor, because rounding flips the activations that are near zero.
+ERROR_RATIO, OUTPUT_FLOOR, GRADIENT_FLOOR = 3, 1e-4, 1e-2
+
+Shape = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Case:
+    build: Callable[[], nn.Module]
+    gpu_shape: Shape
+    cpu_shape: Shape
+    training: bool = False
+
+
+CASES = {
+    "splice-batch": Case(SpliceNetwork, (32, 4, 15000), (2, 4, 15000)),
+    "splice-variant": Case(SpliceNetwork, (1, 4, 10101), (1, 4, 10101)),
+    "splice-train": Case(SpliceNetwork, (12, 4, 15000), (1, 4, 15000), training=True),
+    "vocoder": Case(Vocoder, (4, 80, 512), (1, 80, 32)),
+    "vocoder-train": Case(Vocoder, (16, 80, 32), (1, 80, 16), training=True),
+    "tcn": Case(temporal_network, (32, 32, 4096), (2, 32, 4096)),
+    "tcn-train": Case(temporal_network, (32, 32, 4096), (2, 32, 4096), training=True),
+}
+
+
+def prepare(case: Case, device: torch.device, checkpoint: Path | None) -> tuple[nn.Module, Tensor]:
+    torch.manual_seed(0)
+    batch, channels, length = case.gpu_shape if device.type == "cuda" else case.cpu_shape
+    if case.build is SpliceNetwork:
+        model = load_network(checkpoint) if checkpoint else SpliceNetwork()
+        x = functional.one_hot(torch.randint(channels, (batch, length))).mT.contiguous().float()
+    else:
+        model, x = case.build(), torch.randn(batch, channels, length)
+    return model.to(device).train(case.training), x.to(device)
+
+
+def make_step(model: Any, x: Tensor, training: bool) -> Callable[[], tuple[Tensor, ...]]:
+    parameters = list(model.parameters())
+
+    def infer() -> tuple[Tensor, ...]:
+        with torch.no_grad():
+            return (model(x),)
+
+    def train() -> tuple[Tensor, ...]:
+        return torch.autograd.grad(model(x).square().mean(), parameters)
+
+    return train if training else infer
+
+
+def outcome(step: Callable[[], tuple[Tensor, ...]]) -> Tensor:
+    torch.manual_seed(1)  # The same dropout for each.
+    return torch.cat([tensor.flatten() for tensor in step()]).double()
+
+
+def check(name: str, steps: dict[str, Any], training: bool) -> dict[str, float]:
+    """The relative errors of eager and fused, against eager without TF32."""
+    with peer_settings(tf32=False):
+        torch.backends.cudnn.benchmark = False
+        exact = outcome(steps["eager"])
+    errors = {
+        peer: float((outcome(steps[peer]) - exact).norm() / exact.norm())
+        for peer in ("eager", "fused")
+    }
+    limit = ERROR_RATIO * errors["eager"] + (GRADIENT_FLOOR if training else OUTPUT_FLOOR)
+    if not errors["fused"] <= limit:
+        sys.exit(f"{name}: the fused model's error is {errors['fused']:.2g}, above {limit:.2g}")
+    return errors
+
+
+def measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
+    case, device = CASES[name], torch.device(arguments.device)
+    model, x = prepare(case, device, arguments.checkpoint)
+    models = {"fused": atrous.fuse(copy.deepcopy(model)), "eager": model}
+    if "compiled" in arguments.peers:
+        torch.compiler.reset()
+        models["compiled"] = torch.compile(model)
+    steps = {peer: make_step(models[peer], x, case.training) for peer in models}
+    errors = check(name, steps, case.training)
+    backend = atrous.last_backend()
+    milliseconds = {
+        peer: 1e3 * median_seconds([steps[peer]], device, graph=arguments.graph, budget=0.2)
+        for peer in ("fused", *arguments.peers)
+    }
+    return {"case": name, "shape": x.shape, "backend": backend, "ms": milliseconds, "error": errors}
+
+
+def warm_cache(name: str, arguments: argparse.Namespace) -> None:
+    model, x = prepare(CASES[name], torch.device(arguments.device), arguments.checkpoint)
+    make_step(torch.compile(model), x, CASES[name].training)()
+    print(f"{name}: compiled", flush=True)
+
+
+def print_row(case: str, shape: str, *cells: str) -> None:
+    print(f"{case:15} {shape:15}", *(f"{cell:>12}" for cell in cells), flush=True)
+
+
+def print_result(result: dict[str, Any], peers: list[str]) -> None:
+    ms = result["ms"]
+    print_row(
+        result["case"],
+        "x".join(map(str, result["shape"])),
+        *(f"{ms[peer]:.3f}" for peer in ("fused", *peers)),
+        *(f"{ms[peer] / ms['fused']:.2f}x" for peer in peers),
+        f"{result['error']['fused']:.1e}",
+        result["backend"],
+    )
+
+
+def parse_arguments() -> argparse.Namespace:
+    default_device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("--cases", nargs="+", choices=CASES, default=list(CASES), help="default: all")
+    add("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="default: both")
+    add("--device", choices=("cpu", "cuda"), default=default_device, help="the CPU's are smaller")
+    add("--checkpoint", type=Path, help="weights for the splice network; default: random")
+    add("--graph", action="store_true", help="time CUDA graphs, which leaves out host overhead")
+    add("--json", type=Path, metavar="FILE", help="write the results here too")
+    add("--compile-only", action="store_true", help="only fill torch.compile's cache")
+    arguments = parser.parse_args()
+    if arguments.device == "cuda" and not torch.cuda.is_available():
+        parser.error("--device cuda was given, but PyTorch sees no GPU")
+    if arguments.graph and arguments.device != "cuda":
+        parser.error("--graph needs a GPU")
+    if arguments.checkpoint and not arguments.checkpoint.is_file():
+        parser.error(f"--checkpoint is not a file: {arguments.checkpoint}")
+    if arguments.json and not arguments.json.parent.is_dir():
+        parser.error(f"--json is in a folder that doesn't exist: {arguments.json}")
+    return arguments
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    if arguments.compile_only:
+        for name in arguments.cases:
+            warm_cache(name, arguments)
+        return
+    on_gpu, peers = arguments.device == "cuda", arguments.peers
+    device = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads"
+    report = {"device": device, "torch": torch.__version__, "graph": arguments.graph, "results": []}
+    print(f"{device}; PyTorch {torch.__version__}")
+    times = (f"{peer} ms" for peer in ("fused", *peers))
+    print_row("case", "input", *times, *(f"vs {peer}" for peer in peers), "error", "back end")
+    for name in arguments.cases:
+        result = measure(name, arguments)
+        print_result(result, peers)
+        report["results"].append(result)
+        if arguments.json:
+            arguments.json.write_text(json.dumps(report, indent=2) + "\n")
+
+
+if __name__ == "__main__":
+    with peer_settings():
+        main()

@@ -1,0 +1,168 @@
+"""Says what a PyTorch call does, however it is spelled."""
+
+import numbers
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from atrous._fuse.graph import Convolution, Kind, Node
+
+# Each entry lists a call's parameters with their defaults.
+_INPUT: dict[str, Any] = {"input": None}
+_DROPOUT = {**_INPUT, "p": 0.5, "training": True, "inplace": False, "train": True}
+_PARAMETERS: dict[str, dict[str, Any]] = {
+    "conv1d": {
+        **_INPUT,
+        "weight": None,
+        "bias": None,
+        "stride": 1,
+        "padding": 0,
+        "dilation": 1,
+        "groups": 1,
+    },
+    "batch_norm": {
+        **dict.fromkeys(("input", "running_mean", "running_var", "weight", "bias")),
+        "training": False,
+        "momentum": 0.1,
+        "eps": 1e-5,
+    },
+    "relu": {**_INPUT, "inplace": False},
+    "leaky_relu": {**_INPUT, "negative_slope": 0.01, "inplace": False},
+    "add": {**_INPUT, "other": None},
+    "pad": {**_INPUT, "pad": None, "mode": "constant", "value": None},
+    "getitem": {**_INPUT, "index": None},
+    "contiguous": _INPUT,
+    **dict.fromkeys(("dropout", "dropout1d", "dropout2d"), _DROPOUT),
+}
+_PURE = {"getitem", "narrow", "pad", "conv1d", "add", "sub", "mul", "truediv", "neg"}
+
+
+@dataclass(frozen=True)
+class Meaning:
+    kind: Kind
+    detail: Any = None
+    in_place: bool = False
+    obstacle: str | None = None
+
+
+def call_name(target: Any) -> str:
+    if target is operator.iadd:
+        return "add_"
+    return target if isinstance(target, str) else str(getattr(target, "__name__", ""))
+
+
+def returns_tensors(name: str) -> bool:
+    """Whether ATen has an operator `name` that gives tensors and leaves its input's shape alone."""
+    packet = None if name.startswith("__") else getattr(torch.ops.aten, name, None)
+    if not isinstance(packet, torch._ops.OpOverloadPacket):
+        return False
+    overloads = [getattr(packet, overload) for overload in packet.overloads()]
+    if any(torch.Tag.inplace_view in overload.tags for overload in overloads):
+        return False
+    return any("Tensor" in str(r.type) for overload in overloads for r in overload._schema.returns)
+
+
+def _bind(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
+    parameters = _PARAMETERS.get(name)
+    if parameters is None or not 0 < len(args) <= len(parameters):
+        return None
+    if not kwargs.keys() <= set(list(parameters)[len(args) :]):
+        return None
+    return {**parameters, **dict(zip(parameters, args, strict=False)), **kwargs}
+
+
+def is_idle_dropout(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    name = call_name(target).removesuffix("_")
+    call = _bind(name, args, kwargs) if name.startswith("dropout") else None
+    if call is None or not isinstance(call["p"], int | float) or not 0 <= call["p"] <= 1:
+        return False
+    return call["training"] is False or call["train"] is False or call["p"] == 0
+
+
+def classify(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Meaning:
+    spelled = call_name(target)
+    name = spelled.removesuffix("_")
+    call = _bind(name, args, kwargs)
+    in_place = spelled != name or (call is not None and bool(call.get("inplace")))
+    if call is not None and name == "add":
+        return Meaning(Kind.ADD, in_place=in_place)
+    if call is not None and isinstance(call["input"], Node):
+        if name == "conv1d":
+            return _convolution(call)
+        if target is functional.batch_norm and _is_valid_norm(call):
+            return Meaning(Kind.NORM, tuple(call.values())[1:])
+        if name == "contiguous":
+            return Meaning(Kind.CONTIGUOUS)
+        if (slope := _slope(name, call)) is not None:
+            return Meaning(Kind.ACTIVATION, slope, in_place)
+        if name == "pad" and (meaning := _padding(call)):
+            return meaning
+        if name == "getitem" and (trimmed := _trimmed(call["index"])):
+            return Meaning(Kind.TRIM, trimmed)
+    return Meaning(Kind.PURE if spelled in _PURE and "out" not in kwargs else Kind.OTHER)
+
+
+def _is_valid_norm(call: dict[str, Any]) -> bool:
+    options = type(call["training"]), type(call["momentum"]), type(call["eps"])
+    statistics = isinstance(call["running_mean"], Node) + isinstance(call["running_var"], Node)
+    has_statistics = statistics == 2 or (statistics == 0 and call["training"] is True)
+    return options == (bool, float, float) and has_statistics
+
+
+def _slope(name: str, call: dict[str, Any]) -> float | None:
+    if name == "relu":
+        return 0.0
+    slope = call.get("negative_slope")
+    return float(slope) if isinstance(slope, numbers.Real) and 0 <= float(slope) < 1e30 else None
+
+
+def _single(value: Any) -> int | None:
+    if isinstance(value, tuple | list) and len(value) == 1:
+        value = value[0]
+    return value if type(value) is int else None
+
+
+def _convolution(call: dict[str, Any]) -> Meaning:
+    for option in ("stride", "groups"):
+        if (value := _single(call[option])) != 1:
+            return Meaning(Kind.PURE, obstacle=f"{option} is {'not 1' if value is None else value}")
+    dilation = _single(call["dilation"])
+    same = call["padding"] == "same"
+    padding = 0 if same or call["padding"] == "valid" else _single(call["padding"])
+    if dilation is None or dilation < 1 or padding is None or padding < 0:
+        return Meaning(Kind.PURE, obstacle="its dilation or padding is negative or varies")
+    sides = None if same else (padding, padding)
+    return Meaning(Kind.CONV, Convolution(call["weight"], call["bias"], dilation, sides))
+
+
+def _padding(call: dict[str, Any]) -> Meaning | None:
+    sides = call["pad"]
+    if call["mode"] != "constant" or call["value"] not in (None, 0):
+        return None
+    if not isinstance(sides, tuple | list) or [type(side) for side in sides] != [int, int]:
+        return None
+    if min(sides) >= 0:
+        return Meaning(Kind.PAD, tuple(sides))
+    return Meaning(Kind.TRIM, (-sides[0], -sides[1])) if max(sides) <= 0 else None
+
+
+def length_slice(index: Any) -> slice | None:
+    """The slice in `[:, :, slice]` or `[..., slice]`."""
+    if type(index) is not tuple or index[:-1] not in ((...,), (slice(None), slice(None))):
+        return None
+    return index[-1] if type(index[-1]) is slice and index[-1].step in (None, 1) else None
+
+
+def _trimmed(index: Any) -> tuple[int, int] | None:
+    positions = length_slice(index)
+    if positions is None:
+        return None
+    start, stop = positions.start or 0, positions.stop
+    if type(start) is not int or start < 0:
+        return None
+    if stop is None:
+        return start, 0
+    return (start, -stop) if type(stop) is int and stop < 0 else None

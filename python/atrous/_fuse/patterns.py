@@ -1,0 +1,166 @@
+"""Finds the calls around each convolution that one block can stand for."""
+
+from dataclasses import dataclass, field
+
+from atrous._fuse.graph import Graph, Kind, Node
+
+_VIEWS = {Kind.TRIM, Kind.CONTIGUOUS}
+_MAKE_A_TENSOR = {Kind.CONV, Kind.NORM, Kind.ACTIVATION, Kind.ADD, Kind.PAD}
+
+
+@dataclass
+class Block:
+    """`post(mid(trim(conv(pad(pre(norm(x)))))) + residual)`, where any but `conv` may be absent."""
+
+    conv: Node
+    nodes: list[Node]  # In the order that they run.
+    norm: Node | None = None
+    pre: Node | None = None
+    mid: Node | None = None
+    add: Node | None = None
+    post: Node | None = None
+    residual: Node | None = None
+    # Zeros to add to the convolution's own padding, or to take from it.
+    extra_padding: list[int] = field(default_factory=lambda: [0, 0])
+    # What stopped the block from growing, for the report.
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def x(self) -> Node:
+        return self.nodes[0].source
+
+
+def is_scratch(node: Node) -> bool:
+    """Whether only its one user can tell that the tensor exists."""
+    return len(node.users) == 1 and _has_own_memory(node)
+
+
+def _has_own_memory(node: Node) -> bool:
+    if node.in_place or node.kind in _VIEWS:
+        return isinstance(node.source, Node) and is_scratch(node.source)
+    return node.kind in _MAKE_A_TENSOR
+
+
+def may_change(node: Node) -> bool:
+    """Whether the forward or its caller might write to the tensor after it is made."""
+    return not _has_own_memory(node) or any(_may_write(user, node) for user in node.users)
+
+
+def _may_write(user: Node, tensor: Node) -> bool:
+    if user.kind in _VIEWS or user.kind is Kind.PURE:
+        return any(_may_write(later, user) for later in user.users)
+    return user.kind is Kind.OTHER or (user.in_place and user.source is tensor)
+
+
+def find_blocks(graph: Graph) -> list[Block]:
+    matcher = _Matcher(graph)
+    blocks = [Block(node, [node]) for node in graph.nodes if node.kind is Kind.CONV]
+    # An activation between two convolutions goes to the second, which then needn't store it.
+    for block in blocks:
+        matcher.grow_backwards(block)
+    for block in reversed(blocks):
+        matcher.grow_forwards(block)
+    return blocks
+
+
+class _Matcher:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = graph
+        self._position = {node: i for i, node in enumerate(graph.nodes)}
+        self._taken: set[Node] = set()
+
+    def grow_backwards(self, block: Block) -> None:
+        while block.norm is None:
+            node = block.x
+            is_pre = node.kind is Kind.ACTIVATION and block.pre is None
+            if not (is_pre or node.kind in (Kind.NORM, Kind.PAD)):
+                return
+            if len(node.users) != 1:
+                block.notes.append("the step before it is also used elsewhere")
+                return
+            if not self._take(block, node, [node, *block.nodes]):
+                return
+            if node.kind is Kind.NORM:
+                block.norm = node
+            elif is_pre:
+                block.pre = node
+            else:
+                self._pad(block, node.detail)
+
+    def grow_forwards(self, block: Block) -> None:
+        while block.post is None:
+            last = block.nodes[-1]
+            if len(last.users) != 1:
+                kinds = {Kind.CONV if user in self._taken else user.kind for user in last.users}
+                if block.add is None and Kind.ADD in kinds and Kind.CONV not in kinds:
+                    block.notes.append("its output is used more than once")
+                return
+            node = last.users[0]
+            if not self._can_follow(block, node):
+                return
+            if not self._take(block, node, [*block.nodes, node]):
+                return
+            if node.kind is Kind.TRIM:
+                self._pad(block, [-count for count in node.detail])
+            elif node.kind is Kind.ACTIVATION and block.add is None:
+                block.mid = node
+            elif node.kind is Kind.ACTIVATION:
+                block.post = node
+            elif node.kind is Kind.ADD and (other := _other_term(node, last)) is not None:
+                block.add, block.residual = node, other
+
+    def _can_follow(self, block: Block, node: Node) -> bool:
+        if node.kind is Kind.ACTIVATION:
+            return block.add is not None or block.mid is None
+        if block.add is not None:
+            return False
+        if node.kind is Kind.ADD:
+            # A running sum often starts from the number 0.
+            terms = node.args
+            return len(terms) == 2 and all(
+                isinstance(term, Node) or (type(term) is int and term == 0) for term in terms
+            )
+        if node.kind is Kind.TRIM and (padding := block.conv.detail.padding) is not None:
+            return all(padding[i] + block.extra_padding[i] >= node.detail[i] for i in (0, 1))
+        return node.kind is Kind.CONTIGUOUS
+
+    @staticmethod
+    def _pad(block: Block, counts: list[int]) -> None:
+        block.extra_padding = [a + b for a, b in zip(block.extra_padding, counts, strict=True)]
+
+    def _take(self, block: Block, node: Node, nodes: list[Node]) -> bool:
+        """Adds `node` to the block, if running all of `nodes` at the last one's place is safe."""
+        if node in self._taken:
+            return False
+        if node.in_place and not _overwrites_only(node, nodes):
+            block.notes.append("a step next to it overwrites a tensor that is used elsewhere")
+            return False
+        span = self._graph.nodes[self._position[nodes[0]] : self._position[nodes[-1]]]
+        has_norm = nodes[0].kind is Kind.NORM
+        if not all(other in nodes or self._can_pass(other, has_norm) for other in span):
+            block.notes.append("a step in between might change its operands")
+            return False
+        self._taken.add(node)
+        block.nodes = nodes
+        return True
+
+    def _can_pass(self, node: Node, has_norm: bool) -> bool:
+        if node.kind in (Kind.SIZE, Kind.WEIGHT):
+            return True
+        # A norm updates its statistics, so it keeps its order with whatever else touches some.
+        if has_norm and (node.kind is Kind.NORM or self._graph.reads_statistics):
+            return False
+        if node.in_place:
+            return isinstance(node.source, Node) and is_scratch(node.source)
+        return node.kind is not Kind.OTHER
+
+
+def _overwrites_only(node: Node, nodes: list[Node]) -> bool:
+    """Whether skipping the write of an in-place call goes unnoticed."""
+    if not isinstance(node.source, Node) or not is_scratch(node.source):
+        return False
+    return node.kind is not Kind.ADD or node.source in nodes
+
+
+def _other_term(add: Node, term: Node) -> Node | None:
+    return next((arg for arg in add.args if isinstance(arg, Node) and arg is not term), None)
