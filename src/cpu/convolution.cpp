@@ -116,39 +116,56 @@ void Convolution::run(Array weight, float* packed_weights, const Epilogue& epilo
   if (tiles_.count() == 0) return;
   pack_weights(weight, packed_weights, context);
 
-  const int64_t sum_floats =
-      round_up(blocks_.part_size(), micro_.conv_tile_channels) * sums_stride_;
-  const int64_t staged_floats = channel_chunks_.part_size() * stager_.channel_stride();
-  const int64_t cycles = sum_floats * shape_.in_channels * input_.kernel_size / max_lanes;
-  run_tasks(context, tiles_.count() * blocks_.count(), cycles, [&](int64_t task) {
-    const int64_t tile_index = task / blocks_.count();
-    const Tile tile = tiles_[tile_index];
-    const Range block = blocks_[task % blocks_.count()];
-    float* const sums = thread_scratch(sum_floats + staged_floats);
-    compute(tile, block, packed_weights, sums, sums + sum_floats);
-    for (int64_t i = 0; i < block.size; ++i) {
-      epilogue(tile_index, tile, block.first + i, sums + i * sums_stride_);
-    }
-  });
+  const int64_t cycles = sum_count() * shape_.in_channels * input_.kernel_size / max_lanes;
+  run_tasks(context, tiles_.count() * blocks_.count(), cycles,
+            [&](int64_t task) { run_task(task, packed_weights, epilogue); });
 }
 
-void Convolution::compute(Tile tile, Range block, const float* packed_weights, float* sums,
-                          float* staged) const {
+int64_t Convolution::sum_count() const {
+  return round_up(blocks_.part_size(), micro_.conv_tile_channels) * sums_stride_;
+}
+
+void Convolution::run_task(int64_t task, const float* packed_weights,
+                           const Epilogue& epilogue) const {
+  const int64_t tile_index = task / blocks_.count();
+  const int64_t next_tile_index = (task + 1) / blocks_.count();  // Likely this thread's too.
+  const Tile tile = tiles_[tile_index];
+  const Range block = blocks_[task % blocks_.count()];
+  float* const sums =
+      thread_scratch(sum_count() + channel_chunks_.part_size() * stager_.channel_stride());
+  float* const staged = sums + sum_count();
   std::array<std::int32_t, max_chunk_steps> offsets;
+
   for (int64_t i = 0; i < channel_chunks_.count(); ++i) {
+    Prefetcher prefetcher;
+    if (i + 1 < channel_chunks_.count()) {
+      input_.prefetch(tile, channel_chunks_[i + 1], prefetcher);
+    } else {
+      for (const Signal& signal : epilogue.touched)
+        prefetcher.add(signal, input_.type, tile, block);
+      if (next_tile_index < tiles_.count()) {
+        input_.prefetch(tiles_[next_tile_index], channel_chunks_[0], prefetcher);
+      }
+    }
     for (int64_t j = 0; j < tap_chunks_.count(); ++j) {
       const Chunk chunk{channel_chunks_[i], tap_chunks_[j], packed_weights, staged, offsets.data()};
       stager_.list_offsets(chunk.channels.size, chunk.taps.size, offsets.data());
       stager_.stage(tile, chunk.channels, chunk.taps, staged);
-      multiply(tile, block, chunk, sums);
+      multiply(tile, block, chunk, sums, prefetcher);
     }
+  }
+  for (int64_t i = 0; i < block.size; ++i) {
+    epilogue.finish(tile_index, tile, block.first + i, sums + i * sums_stride_);
   }
 }
 
-void Convolution::multiply(Tile tile, Range block, const Chunk& chunk, float* sums) const {
+void Convolution::multiply(Tile tile, Range block, const Chunk& chunk, float* sums,
+                           Prefetcher prefetcher) const {
   const int64_t group = micro_.conv_tile_channels;
   const int64_t channels = chunk.channels.size;
   const float* const weights = chunk.packed_weights + packed_offset(chunk.channels, block.first);
+  prefetcher.spread_over(ceil_div(tile.size(), micro_.conv_tile_positions) *
+                         ceil_div(block.size, group));
   for (int64_t t = 0; t < tile.size(); t += micro_.conv_tile_positions) {
     const int64_t width = std::min(micro_.conv_tile_positions, tile.size() - t);
     const Range positions =
@@ -165,6 +182,7 @@ void Convolution::multiply(Tile tile, Range block, const Chunk& chunk, float* su
     for (int64_t i = 0; i < block.size; i += group) {
       operands.weights = weights + (i * input_.kernel_size + taps.first * group) * channels;
       operands.sums = sums + i * sums_stride_ + t;
+      prefetcher.advance();
       micro_.conv_tile(operands);
     }
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <functional>
 
 #include "atrous/context.hpp"
@@ -11,9 +12,11 @@ namespace atrous::cpu {
 /// and a block of output channels, whose sums stay in L2 while the input passes in chunks.
 class Convolution {
  public:
-  /// Receives the finished sums of one output channel.
-  using Epilogue =
-      std::function<void(int64_t tile_index, Tile tile, int64_t channel, const float* sums)>;
+  struct Epilogue {
+    /// Receives the finished sums of one output channel.
+    std::function<void(int64_t tile_index, Tile tile, int64_t channel, const float* sums)> finish;
+    std::array<Signal, 3> touched;  ///< What `finish` reads or writes, for prefetching.
+  };
 
   static Convolution forward(const Microkernels& micro, const Problem& problem, Signal x,
                              const ChannelNorm* norm);
@@ -38,11 +41,12 @@ class Convolution {
 
   Convolution(const Microkernels& micro, const ConvInput& input, const Shape& shape);
 
+  [[nodiscard]] int64_t sum_count() const;
   [[nodiscard]] int64_t packed_offset(Range channels, int64_t out_channel) const;
   void pack_weights(Array weight, float* packed, const Context& context) const;
-  void compute(Tile tile, Range block, const float* packed_weights, float* sums,
-               float* staged) const;
-  void multiply(Tile tile, Range block, const Chunk& chunk, float* sums) const;
+  void run_task(int64_t task, const float* packed_weights, const Epilogue& epilogue) const;
+  void multiply(Tile tile, Range block, const Chunk& chunk, float* sums,
+                Prefetcher prefetcher) const;
 
   const Microkernels& micro_;
   ConvInput input_;

@@ -31,7 +31,11 @@ void InputGradient::run(const Context& context) const {
                                 .dx = tile.of(args_.dx, type, channel)});
     if (sums_for_norm_) partial_sums_.set(channel, tile_index, norm_sums);
   };
-  convolution_.run(args_.weight, packed_weights_, std::cref(epilogue), context);
+  convolution_.run(
+      args_.weight, packed_weights_,
+      {std::cref(epilogue),
+       {args_.x, args_.dx_addend.data == args_.dy.data ? Signal{} : args_.dx_addend, args_.dx}},
+      context);
   if (sums_for_norm_) finish_norm(context);
 }
 

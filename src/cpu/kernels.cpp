@@ -39,7 +39,9 @@ class CpuKernels final : public Kernels {
     };
     const Convolution convolution = Convolution::forward(micro_, problem, args.x, norm);
     convolution.run(args.weight, carver.take<float>(convolution.packed_weight_count()),
-                    std::cref(epilogue), context);
+                    {std::cref(epilogue),
+                     {args.residual.data == args.x.data ? Signal{} : args.residual, args.y}},
+                    context);
   }
 
   [[nodiscard]] std::size_t conv_gradients_workspace_bytes(

@@ -11,6 +11,11 @@ Range ConvInput::live_taps(Range positions) const {
   return {first, taps_below(pad_left + length - positions.first) - first};
 }
 
+void ConvInput::prefetch(Tile tile, Range channels, Prefetcher& prefetcher) const {
+  tile.positions.first += (kernel_size - 1) * dilation - pad_left;
+  prefetcher.add(signal, type, {tile.samples, intersect({0, length}, tile.positions)}, channels);
+}
+
 ConvInput forward_input(const Problem& problem, Signal x, const ChannelNorm* norm) {
   return {.signal = x,
           .type = problem.type,

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "atrous/problem.hpp"
+#include "cpu/prefetcher.hpp"
 #include "cpu/tiling.hpp"
 
 namespace atrous::cpu {
@@ -22,6 +23,8 @@ struct ConvInput {
 
   /// The taps that read more than padding for these output positions.
   [[nodiscard]] Range live_taps(Range positions) const;
+  /// Queues what the last tap reads for `tile`. Earlier tiles have read the rest.
+  void prefetch(Tile tile, Range channels, Prefetcher& prefetcher) const;
 };
 
 ConvInput forward_input(const Problem& problem, Signal x, const ChannelNorm* norm);

@@ -11,8 +11,7 @@ namespace {
 
 constexpr int64_t max_block_outputs = 128;
 constexpr int64_t max_block_steps = 384;  // A multiple of every register tile's steps.
-constexpr int64_t max_panel_channels = 2 * max_lanes;
-constexpr int64_t tile_size = 192;  // A panel stays in L1.
+constexpr int64_t tile_size = 192;        // A panel stays in L1.
 
 int64_t tiles_per_share(const Problem& problem, const Tiling& tiles, int64_t blocks) {
   constexpr int64_t wanted_tasks = 64;
@@ -102,6 +101,13 @@ void WeightGradient::sum_share(int64_t share, const Block& block) const {
     const int64_t first_step =
         (taps.first - block.taps.first) * block.channels.size / group * group;
     const int64_t end_step = (taps.end() - block.taps.first) * block.channels.size;
+    Prefetcher prefetcher;
+    if (index + 1 < shares_[share].end()) {
+      input_.prefetch(tiles_[index + 1], block.channels, prefetcher);
+      prefetcher.add(args_.dy, problem_.type, tiles_[index + 1], block.outputs);
+      prefetcher.spread_over(ceil_div(block.outputs.size, width) *
+                             ceil_div(end_step - first_step, group));
+    }
     if (wants_weights) stager_.stage(tile, block.channels, block.taps, staged);
     for (int64_t i = 0; i < block.outputs.size; i += width) {
       const Range outputs = intersect(block.outputs, {block.outputs.first + i, width});
@@ -110,6 +116,7 @@ void WeightGradient::sum_share(int64_t share, const Block& block) const {
       micro_.transpose(rows, row_stride, outputs.size, tile.size(), panel);
       float* const sums = weight_sums(share, block) + i / width * panel_sums_;
       for (int64_t step = first_step; step < end_step; step += group) {
+        prefetcher.advance();
         micro_.weight_tile(
             {panel, staged, offsets.data() + step, tile.size(), outputs.size, sums + step * width});
       }
@@ -129,18 +136,20 @@ void WeightGradient::stage_dy(Tile tile, Range outputs, float* rows, double* bia
 void WeightGradient::write_weights(const Block& block, int64_t panel) const {
   const int64_t width = micro_.panel_channels;
   const Range outputs = intersect(block.outputs, {block.outputs.first + panel * width, width});
-  for (int64_t channel = 0; channel < block.channels.size; ++channel) {
-    for (int64_t tap = 0; tap < block.taps.size; ++tap) {
-      const int64_t offset = panel * panel_sums_ + (tap * block.channels.size + channel) * width;
-      std::array<double, max_panel_channels> totals{};
-      for (int64_t share = 0; share < shares_.count(); ++share) {
-        const float* const sums = weight_sums(share, block) + offset;
-        for (int64_t i = 0; i < outputs.size; ++i) totals[i] += sums[i];
-      }
-      for (int64_t i = 0; i < outputs.size; ++i) {
-        const int64_t row =
-            (outputs.first + i) * problem_.in_channels + block.channels.first + channel;
-        write(args_.dweight, row * problem_.kernel_size + block.taps.first + tap, totals[i]);
+  float* const totals = thread_scratch(panel_sums_);
+  std::fill_n(totals, panel_sums_, 0.0F);
+  for (int64_t share = 0; share < shares_.count(); ++share) {
+    const float* const sums = weight_sums(share, block) + panel * panel_sums_;
+    std::transform(totals, totals + panel_sums_, sums, totals, std::plus{});
+  }
+
+  for (int64_t i = 0; i < outputs.size; ++i) {
+    for (int64_t channel = 0; channel < block.channels.size; ++channel) {
+      const int64_t filter =
+          (outputs.first + i) * problem_.in_channels + block.channels.first + channel;
+      for (int64_t tap = 0; tap < block.taps.size; ++tap) {
+        write(args_.dweight, filter * problem_.kernel_size + block.taps.first + tap,
+              totals[(tap * block.channels.size + channel) * width + i]);
       }
     }
   }

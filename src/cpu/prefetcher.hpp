@@ -1,0 +1,74 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+
+#include "cpu/tiling.hpp"
+
+namespace atrous::cpu {
+
+/// Brings tiles of tensors into L2 a few lines at a time, between multiplications. A tile's rows
+/// are too short and too many for the hardware's own prefetcher.
+class Prefetcher {
+ public:
+  /// Ignores an absent signal, and a tile of several samples.
+  void add(Signal signal, DataType type, Tile tile, Range channels) {
+    if (signal.data == nullptr || tile.samples.size != 1 || tile.positions.size == 0) return;
+    const int64_t row_bytes = tile.positions.size * size_of(type);
+    regions_.at(region_count_++) = {
+        static_cast<const std::byte*>(tile.of(signal, type, channels.first).data),
+        signal.channel_stride * size_of(type), row_bytes, channels.size};
+    rows_ += channels.size;
+    longest_row_ = std::max(longest_row_, row_bytes);
+  }
+
+  /// Sets the pace, so that all is fetched after this many calls of `advance`.
+  void spread_over(int64_t calls) {
+    const int64_t calls_per_row = std::max<int64_t>(calls / std::max<int64_t>(rows_, 1), 1);
+    bytes_per_call_ = ceil_div(longest_row_, calls_per_row);
+  }
+
+  void advance() {
+    if (byte_ >= row_bytes_ && !start_row()) return;
+    const int64_t end = std::min(row_bytes_, byte_ + bytes_per_call_);
+    for (; byte_ < end; byte_ += line_bytes) __builtin_prefetch(row_ + byte_, 0, 2);
+  }
+
+ private:
+  static constexpr int64_t line_bytes = line_floats * sizeof(float);
+
+  struct Region {
+    const std::byte* data;
+    int64_t row_stride;
+    int64_t row_bytes;
+    int64_t rows;
+  };
+
+  bool start_row() {
+    if (region_ == region_count_) return false;
+    const Region& region = regions_[region_];
+    row_ = region.data + next_row_ * region.row_stride;
+    row_bytes_ = region.row_bytes;
+    byte_ = 0;
+    __builtin_prefetch(row_ + row_bytes_ - 1, 0, 2);  // An unaligned row has one line more.
+    if (++next_row_ == region.rows) {
+      next_row_ = 0;
+      ++region_;
+    }
+    return true;
+  }
+
+  std::array<Region, 4> regions_{};
+  int region_count_ = 0;
+  int64_t rows_ = 0;
+  int64_t longest_row_ = 0;
+  int64_t bytes_per_call_ = 0;
+
+  int region_ = 0;
+  int64_t next_row_ = 0;
+  const std::byte* row_ = nullptr;
+  int64_t row_bytes_ = 0;
+  int64_t byte_ = 0;
+};
+
+}  // namespace atrous::cpu
