@@ -1,6 +1,7 @@
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME library)
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/atrous)
 get_target_property(links atrous LINK_LIBRARIES)
 set(needs_cuda_runtime FALSE)

@@ -1,6 +1,5 @@
-if(TARGET atrous_torch)
-  install(TARGETS atrous_torch LIBRARY DESTINATION atrous)
-endif()
+set(CMAKE_INSTALL_DEFAULT_COMPONENT_NAME wheel)
+install(TARGETS atrous_torch LIBRARY DESTINATION atrous)
 
 # `atrous export-model` assembles its file from these.
 install(DIRECTORY include src DESTINATION atrous/_sources
