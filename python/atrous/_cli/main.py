@@ -13,15 +13,19 @@ from atrous._cli.options import UsageError
 _COMMANDS = {"info": info, "bench": bench, "check": check, "export-model": export}
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    """Returns 0 for success, 1 for a wrong result and 2 for a bad call."""
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="atrous", description="Fused dilated residual blocks.")
     parser.add_argument("--version", action="version", version=f"atrous {info.version()}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
         summary = command.__doc__
         command.add_arguments(commands.add_parser(name, help=summary, description=summary))
-    args = parser.parse_args(argv)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns 0 for success, 1 for a wrong result and 2 for a bad call."""
+    args = build_parser().parse_args(argv)
     try:
         status: int = _COMMANDS[args.command].run(args)
     except (UsageError, OSError) as error:

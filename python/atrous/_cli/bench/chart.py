@@ -17,14 +17,15 @@ _PEER_STYLES = {
     "conv-alone": ("convolution alone, channels-last", "#0072b2"),
 }
 _BACKEND_COLOURS = ("#d55e00", "#e69f00", "#cc79a7")
-# Workload names are text, never formulas. The salt makes a redrawn SVG the same file.
-_STYLE = {"text.parse_math": False, "svg.hashsalt": "atrous", "font.size": 9}
 
 
 def draw(report: Report, path: Path) -> None:
     modes, dtypes = report.modes, report.dtypes
     workloads = len({result.case.workload for result in report.results})
-    with matplotlib.rc_context(_STYLE):
+    # Workload names are text, never formulas. The salt makes a redrawn SVG the same file.
+    with matplotlib.rc_context(
+        {"text.parse_math": False, "svg.hashsalt": "atrous", "font.size": 9}
+    ):
         width = max(7.5, (1 + 0.42 * workloads) * len(dtypes))
         figure = Figure(figsize=(width, 0.8 + 2.7 * len(modes)), layout="constrained")
         panels = figure.subplots(len(modes), len(dtypes), squeeze=False, sharey="row")

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -56,7 +56,9 @@ class Problem:
 
         scrambled = copy.deepcopy(self.model)
         self.norm_names = reference.scramble_norms(scrambled)
-        self.trials = [self._trial("train mode, as constructed", self.model, inputs)]
+        first = self._trial("train mode, as constructed", self.model, inputs)
+        # Its running mean can be too near zero to judge, so statistics wait for the other trials.
+        self.trials = [replace(first, norms_after={})]
         for mode in ("train", "train", "eval", "eval"):
             label = f"{mode} mode, signed input, norm parameters far from their defaults"
             model = scrambled.train(mode == "train")

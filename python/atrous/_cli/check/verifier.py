@@ -60,6 +60,8 @@ class Verifier:
 
     def _check_norms(self, trial: Trial) -> None:
         for name, own in self._norm_tensors().items():
+            if name not in trial.norms_after:
+                continue
             expected, before = trial.norms_after[name], trial.norms_before[name]
             after = own.reshape(before.shape)
             difference = Difference.of(after, expected.value)

@@ -1,0 +1,98 @@
+"""`atrous export-model`: the file follows KernelBench's rules, builds, and is right."""
+
+import ast
+import json
+import re
+import runpy
+import shutil
+import subprocess
+import sysconfig
+
+import pytest
+import torch
+
+from atrous._cli.export import sources
+from atrous._cli.main import main
+from atrous._cli.reference import UnfusedBlock
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    path = tmp_path_factory.mktemp("export") / "model_new.py"
+    assert main(["export-model", str(path)]) == 0
+    return path
+
+
+def test_the_file_passes_the_static_rules(exported):
+    text = exported.read_text("ascii")
+    assert "__global__" in text
+    assert "load_inline" in text
+    assert not re.findall(r"\b(?:try|except|pass|threading|__file__|__future__)\b", text)
+
+
+def test_the_file_needs_nothing_but_pytorch(exported):
+    text = exported.read_text()
+    imports = [n for n in ast.walk(ast.parse(text)) if isinstance(n, ast.Import | ast.ImportFrom)]
+    assert {ast.unparse(node).split()[1].split(".")[0] for node in imports} == {"torch"}
+    assert '#include "' not in text
+
+
+def test_an_existing_file_is_replaced_only_on_request(tmp_path, capsys):
+    (path := tmp_path / "mine.py").write_text("mine")
+    assert main(["export-model", str(path)]) == 2
+    assert "--force" in capsys.readouterr().err
+    assert path.read_text() == "mine"
+    assert main(["export-model", str(path), "--force"]) == 0
+    assert "class ModelNew" in path.read_text()
+
+
+def test_includes_come_first_and_once_and_comments_go(tmp_path):
+    (tmp_path / "a.hpp").write_text("#pragma once\n// One pass.\nint a = 1'000;  // It's \"a\".\n")
+    (tmp_path / "b.hpp").write_text('#include "a.hpp"\nauto b = "//b";\nchar c = \'"\'; // "\n')
+    (tmp_path / "c.cu").write_text('#include "b.hpp"\n#include "a.hpp"\nint d = f(/*e=*/1);\n')
+    text = sources.concatenate(sources.closure(tmp_path / "c.cu"))
+    assert text == "int a = 1'000;\n\nauto b = \"//b\";\nchar c = '\"';\n\nint d = f(1);\n"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
+@pytest.mark.parametrize("capability", [(9, 0), (8, 6)], ids=["hopper", "ampere"])
+def test_the_sources_compile_and_link(exported, capability, monkeypatch, tmp_path):
+    """Without a GPU, and whether or not PyTorch was built for CUDA."""
+    from torch.utils import cpp_extension
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
+    monkeypatch.setattr(cpp_extension, "load_inline", lambda **arguments: arguments)
+    build = runpy.run_path(str(exported))["extension"]
+
+    def run(*command):
+        subprocess.run(command, cwd=tmp_path, check=True)
+
+    (tmp_path / "main.cpp").write_text(build["cpp_sources"])
+    (tmp_path / "cuda.cu").write_text(build["cuda_sources"])
+    includes = [
+        f"-I{path}" for path in [*cpp_extension.include_paths(), sysconfig.get_path("include")]
+    ]
+    run("c++", "-c", "-fPIC", "main.cpp", *includes, *build["extra_cflags"])
+    cuda_flags = [*cpp_extension.COMMON_NVCC_FLAGS, *build["extra_cuda_cflags"]]
+    run("nvcc", "-shared", "-Xcompiler=-fPIC", "cuda.cu", "main.o", "-o", "built.so", *cuda_flags)
+    undefined = subprocess.check_output(["nm", "-DCu", tmp_path / "built.so"], text=True)
+    assert "atrous::" not in undefined
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_the_model_is_right_and_refuses_a_backward(exported, tmp_path, monkeypatch, capfd):
+    monkeypatch.setenv("TORCH_EXTENSIONS_DIR", str(tmp_path))  # One build serves every run.
+    for flags in (["--no-tf32"], ["--dtype", "bf16", "--kernel-size", "4", "--length", "1001"]):
+        capfd.readouterr()
+        main(["check", str(exported), "--json", *flags])
+        verdict = json.loads(capfd.readouterr().out)
+        assert verdict["right"], verdict
+
+    model = runpy.run_path(str(exported))["ModelNew"](8, 3, 2).cuda()
+    model.load_state_dict(UnfusedBlock(8, 3, 2).state_dict())
+    y = model(torch.randn(2, 8, 50, device="cuda"))
+    with pytest.raises(RuntimeError, match="forward kernels only"):
+        y.sum().backward()
