@@ -3,9 +3,10 @@
 import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import (
-    _are_functorch_transforms_active,
     _any_requires_grad,
+    _are_functorch_transforms_active,
     _is_any_autocast_enabled,
+    _is_tracing,
     _len_torch_dispatch_stack,
 )
 from torch.autograd import forward_ad
@@ -61,6 +62,7 @@ def run_block(
         or _are_functorch_transforms_active()
         or forward_ad._current_level >= 0
         or _len_torch_dispatch_stack()
+        or _is_tracing()
         or type(norm) is SyncBatchNorm
     ):
         return _run_with_care(x, weight, bias, norm, residual, options)
@@ -149,7 +151,7 @@ def _run_kernels(
     elif mode & BATCH_STATISTICS:
         flags |= mode & ~CUMULATIVE_AVERAGE
         y, _, statistics = _operators.conv_block(*operands, None, None, *options, eps, flags)
-        update_buffers(state, statistics, bool(x.shape[0] > 0))
+        update_buffers(state, statistics.detach(), statistics.new_full((), x.numel()))
     else:
         y, _, _ = _operators.conv_block(*operands, mean, var, *options, eps, flags | mode)
     return y

@@ -12,6 +12,8 @@ from atrous._functional import whole_number
 from atrous._hooks import has_global_hooks, is_intercepted
 from atrous._norm import NORM_TYPES
 
+torch.fx.wrap("run_block")  # torch.fx records the call instead of following its branches.
+
 
 class DilatedResidualBlock(nn.Module):
     """`x + conv(relu(norm(x)))`, fused, for `x` of shape (N, channels, L).

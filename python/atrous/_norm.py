@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from atrous._native import BATCH_STATISTICS, CUMULATIVE_AVERAGE, RUNNING_STATISTICS
@@ -39,15 +38,13 @@ def read_norm(norm: Norm) -> NormState:
     return gamma, beta, mean, var, tracked, eps, 0.0, flags
 
 
-def update_buffers(state: NormState, statistics: Tensor, has_values: Tensor | bool) -> None:
-    """Folds in a batch's means and unbiased variances, where the kernels could not."""
+def update_buffers(state: NormState, statistics: Tensor, count: Tensor) -> None:
+    """Folds in the means and unbiased variances of `count` values, where the kernels could not."""
     _, _, mean, var, tracked, _, momentum, flags = state
-    with torch.no_grad():
-        if tracked is not None:
-            tracked.add_(1)
-        if mean is None or has_values is False:
-            return
+    if tracked is not None:
+        tracked.add_(1)
+    if mean is not None:
         share = 1 / tracked if flags & CUMULATIVE_AVERAGE else momentum
         for buffer, value in ((mean, statistics[0]), (var, statistics[1])):
             average = (1 - share) * buffer.float() + share * value
-            buffer.copy_(average if has_values is True else average.where(has_values, buffer))
+            buffer.copy_(average.where(count > 0, buffer))

@@ -1,13 +1,14 @@
 """The operation in stock PyTorch, for the cases that have no kernels of ours."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
 from atrous._backends import note_stock
 from atrous._native import BATCH_STATISTICS, RESIDUAL_IS_X, Options
+from atrous._norm import Norm
 
 
 def check_shapes(x: Tensor, weight: Tensor, residual: Tensor | None, options: Options) -> None:
@@ -57,26 +58,36 @@ def stock_block(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    norm: Callable[[Tensor], Tensor] | None,
+    norm: Norm | None,
     residual: Tensor | None,
     options: Options,
 ) -> Tensor:
     check_shapes(x, weight, residual, options)
-    if norm is not None and not torch._C._is_any_autocast_enabled():
-        _check_convolution(x, weight, bias)
+    if norm is not None:
+        _check_before_the_norm(x, weight, bias, norm)
     note_stock()
     y = _branch(x if norm is None else norm(x), weight, bias, options)
     return activate(y if residual is None else y + residual, options[5])
 
 
-def _check_convolution(x: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+def _check_before_the_norm(x: Tensor, weight: Tensor, bias: Tensor | None, norm: Norm) -> None:
     """PyTorch refuses these too, but by then the norm has updated its buffers."""
+    if x.shape[1] != norm.num_features:
+        raise RuntimeError(
+            f"x has shape {tuple(x.shape)}, but the norm has {norm.num_features} channels"
+        )
+    if norm.training and isinstance(norm, nn.BatchNorm1d) and x.shape[0] * x.shape[2] == 1:
+        raise RuntimeError(
+            f"batch statistics need more than 1 value per channel, but x has shape {tuple(x.shape)}"
+        )
+    any_type = torch._C._is_any_autocast_enabled()
     for name, tensor in (("weight", weight), ("bias", bias)):
-        if tensor is not None and (tensor.dtype != x.dtype or tensor.device != x.device):
-            raise RuntimeError(
-                f"{name} has type {tensor.dtype} on {tensor.device}, "
-                f"but x has type {x.dtype} on {x.device}"
-            )
+        if tensor is None or (tensor.device == x.device and (any_type or tensor.dtype == x.dtype)):
+            continue
+        raise RuntimeError(
+            f"{name} has type {tensor.dtype} on {tensor.device}, "
+            f"but x has type {x.dtype} on {x.device}"
+        )
     if bias is not None and bias.shape != weight.shape[:1]:
         raise RuntimeError(
             f"bias has shape {tuple(bias.shape)}, but must have shape ({weight.shape[0]},)"

@@ -43,7 +43,7 @@ class _SyncBlock(torch.autograd.Function):
         settings = _native.pack_settings(options, state[5], 0.0, flags | RUNNING_STATISTICS)
         y, saved_norm = _native.forward(*operands, mean.float(), var.float(), None, settings)
         unbiased = var * count / (count - 1).clamp(min=1)
-        update_buffers(state, torch.stack([mean, unbiased]), count > 0)
+        update_buffers(state, torch.stack([mean, unbiased]), count)
         ctx.settings, ctx.flags, ctx.group = settings, flags, group
         kept_y = None if options[5] == 1 else y
         ctx.save_for_backward(x, weight, bias, gamma, beta, kept_y, saved_norm, count)
@@ -57,9 +57,7 @@ class _SyncBlock(torch.autograd.Function):
         if needed[X]:
             needed[GAMMA] = needed[BETA] = True
         saved = (x, weight, bias, None, None, y, saved_norm)  # Without gamma, the sums are fp32.
-        found: list[Any] = kernel_gradients(
-            _native.backward, dy, saved, (ctx.settings,), needed
-        )
+        found: list[Any] = kernel_gradients(_native.backward, dy, saved, (ctx.settings,), needed)
         if needed[X]:
             sums = torch.stack([found[BETA], found[GAMMA]])
             distributed.all_reduce(sums, group=ctx.group)
