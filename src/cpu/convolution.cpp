@@ -34,6 +34,11 @@ int64_t chunk_channels(const Microkernels& micro, const Stager& stager, int64_t 
   return std::min(max_column_floats / column, max_chunk_steps / taps);
 }
 
+std::array<float, 4> read_four(Array array, const std::array<int64_t, 4>& starts, int64_t offset) {
+  return {read(array, starts[0] + offset), read(array, starts[1] + offset),
+          read(array, starts[2] + offset), read(array, starts[3] + offset)};
+}
+
 }  // namespace
 
 /// Staged input, and the weights that go with it.
@@ -97,14 +102,20 @@ void Convolution::pack_weights(Array weight, float* packed, const Context& conte
   const int64_t cycles = 2 * group * taps * channel_chunks_.part_size();
   run_tasks(context, channel_chunks_.count() * groups, cycles, [&](int64_t task) {
     const Range channels = channel_chunks_[task / groups];
-    const Range outputs = intersect({0, shape_.out_channels}, {task % groups * group, group});
-    float* target = packed + packed_offset(channels, outputs.first);
-    if (outputs.size < group) std::fill_n(target, taps * channels.size * group, 0.0F);
-    for (int64_t tap = 0; tap < taps; ++tap) {
-      const int64_t first = outputs.first * out_stride + (shape_.transposed ? taps - 1 - tap : tap);
-      for (int64_t channel = channels.first; channel < channels.end(); ++channel, target += group) {
-        for (int64_t i = 0; i < outputs.size; ++i) {
-          target[i] = read(weight, first + channel * in_stride + i * out_stride);
+    const int64_t first_output = task % groups * group;
+    for (int64_t quad = 0; quad < group; quad += 4) {
+      // Outputs past the last repeat it. Their sums are never read.
+      std::array<int64_t, 4> filters{};
+      for (int64_t i = 0; i < 4; ++i) {
+        filters[i] = std::min(first_output + quad + i, shape_.out_channels - 1) * out_stride;
+      }
+      float* const target = packed + packed_offset(channels, first_output) + quad;
+      for (int64_t channel = 0; channel < channels.size; ++channel) {
+        for (int64_t tap = 0; tap < taps; ++tap) {
+          const int64_t source =
+              (channels.first + channel) * in_stride + (shape_.transposed ? taps - 1 - tap : tap);
+          const std::array<float, 4> values = read_four(weight, filters, source);
+          std::copy_n(values.begin(), 4, target + (tap * channels.size + channel) * group);
         }
       }
     }

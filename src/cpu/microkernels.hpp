@@ -89,7 +89,7 @@ struct WeightTile {
 inline constexpr std::int64_t max_lanes = 16;
 
 struct Microkernels {
-  std::int64_t conv_tile_channels;
+  std::int64_t conv_tile_channels;  ///< A multiple of 4.
   std::int64_t conv_tile_positions;
   std::int64_t weight_tile_steps;
   std::int64_t panel_channels;

@@ -1,6 +1,9 @@
-// Threads and workspace, which both belong to the caller.
+// Threads and memory, which both belong to the caller.
+#include <sys/mman.h>
+
 #include <atomic>
 #include <cmath>
+#include <cstring>
 #include <thread>
 
 #include "cpu/fma_peak.hpp"
@@ -75,6 +78,34 @@ TEST_P(OnEveryBackend, WorkspaceIsFarSmallerThanTheActivations) {
     EXPECT_LT(forward_workspace_bytes(problem, context()), activation_bytes / 100);
     EXPECT_LT(backward_workspace_bytes(problem, all_gradients, context()), activation_bytes / 20);
   }
+}
+
+TEST_P(OnEveryBackend, OffsetsExceed32Bits) {
+  Block block(same_length({2, 2, 100, 3, 2}, Norm::batch, DataType::f16));
+  Block dense = block;
+  dense.run_forward(context());
+
+  // Only the pages that hold rows are ever touched.
+  constexpr int64_t stride = (int64_t{1} << 31) + 8;
+  constexpr int64_t row_bytes = 200;
+  constexpr int64_t bytes = 8 * stride;
+  void* const memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE,
+                            MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+  if (memory == MAP_FAILED) GTEST_SKIP() << "cannot reserve " << bytes << " bytes of addresses";
+  auto* const x = static_cast<std::byte*>(memory);
+  std::byte* const y = x + row_bytes;
+  for (int64_t row = 0; row < 4; ++row) {
+    std::memcpy(x + 2 * row * stride, &block.x.bytes()[row * row_bytes], row_bytes);
+  }
+  ForwardArgs args = block.forward_args();
+  args.x = {x, 2 * stride, stride};
+  args.y = {y, 2 * stride, stride};
+  forward(block.problem, args,
+          Workspace(context(), forward_workspace_bytes(block.problem, context())).context());
+  for (int64_t row = 0; row < 4; ++row) {
+    EXPECT_EQ(std::memcmp(y + 2 * row * stride, &dense.y.bytes()[row * row_bytes], row_bytes), 0);
+  }
+  munmap(memory, bytes);
 }
 
 TEST_P(OnEveryBackend, TheFmaPeakIsAPositiveRate) {

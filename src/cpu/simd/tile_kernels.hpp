@@ -16,7 +16,9 @@ inline constexpr int sum_registers = 12;
 inline constexpr int conv_tile_vectors = 3;
 inline constexpr int conv_tile_channels = sum_registers / conv_tile_vectors;
 inline constexpr int panel_vectors = 2;
-inline constexpr int weight_tile_steps = sum_registers / panel_vectors;
+// Each step needs a pointer too, and x86 has too few general registers for twelve.
+inline constexpr int weight_tile_steps =
+    ATROUS_VECTOR_BYTES == 64 ? 8 : sum_registers / panel_vectors;
 inline constexpr int64_t panel_channels = panel_vectors * lanes;
 
 /// Every loop is unrolled, so that the compiler can give each sum a register.
