@@ -1,7 +1,6 @@
 """Show the devices, their back ends and the build."""
 
 import argparse
-import importlib.metadata
 import platform
 import re
 from pathlib import Path
@@ -19,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     toolkit = _native.cuda_version()
     build = f"CUDA {toolkit}" if toolkit else "CPU only: nvcc was not found, or was turned off"
-    print(f"atrous   {version()} ({build})")
+    print(f"atrous   {atrous.__version__} ({build})")
     print(f"PyTorch  {torch.__version__}, Python {platform.python_version()}")
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     for device in [torch.device("cpu"), *gpus]:
@@ -28,13 +27,6 @@ def run(args: argparse.Namespace) -> int:
     if not gpus:
         print("cuda     PyTorch sees no GPU")
     return 0
-
-
-def version() -> str:
-    try:
-        return importlib.metadata.version("atrous")
-    except importlib.metadata.PackageNotFoundError:
-        return "from a source tree"
 
 
 def describe(device: torch.device) -> str:

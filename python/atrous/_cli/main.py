@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+import atrous
 from atrous._cli import info
 from atrous._cli.bench import command as bench
 from atrous._cli.check import command as check
@@ -15,7 +16,7 @@ _COMMANDS = {"info": info, "bench": bench, "check": check, "export-model": expor
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="atrous", description="Fused dilated residual blocks.")
-    parser.add_argument("--version", action="version", version=f"atrous {info.version()}")
+    parser.add_argument("--version", action="version", version=f"atrous {atrous.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, command in _COMMANDS.items():
         summary = command.__doc__

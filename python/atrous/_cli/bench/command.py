@@ -129,7 +129,7 @@ def _new_report(args: argparse.Namespace) -> Report:
     with progress, compiling.compiler_settings(plan.tf32):
         announce("measuring the floor")
         report = Report(
-            atrous=info.version(),
+            atrous=atrous.__version__,
             pytorch=str(torch.__version__),
             device=plan.device.type,
             hardware=info.describe(plan.device),

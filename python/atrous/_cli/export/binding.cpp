@@ -10,12 +10,8 @@
 #include <utility>
 
 #include "atrous/atrous.hpp"
+#include "cuda/entry_points.hpp"
 #include "validate.hpp"
-
-namespace atrous::cuda::ATROUS_KERNELS {
-std::size_t forward_workspace_bytes(const Problem& problem, const Context& context);
-void forward(const Problem& problem, const ForwardArgs& args, const Context& context);
-}  // namespace atrous::cuda::ATROUS_KERNELS
 
 namespace {
 

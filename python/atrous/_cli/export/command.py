@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 from string import Template
 
-from atrous._cli import info
+import atrous
 from atrous._cli.export import sources
 from atrous._cli.options import UsageError, require_file_path
 
@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
 
 def model_source() -> str:
     root = sources.root()
-    api = sources.closure(root / "include/atrous/atrous.hpp")
+    api = sources.closure(root / "src/cuda/entry_points.hpp")
     binding = sources.closure(root / "src/validate.cpp", _HERE / "binding.cpp")
     sm90 = sources.closure(root / "src/cuda/sm90/forward.cu")
     sm80 = sources.closure(root / "src/cuda/sm80/forward.cu")
@@ -37,7 +37,7 @@ def model_source() -> str:
         return sources.concatenate(path for path in paths if path not in already_included)
 
     return Template((_HERE / "model_new.py.in").read_text("utf-8")).substitute(
-        version=info.version(),
+        version=atrous.__version__,
         api=sources.concatenate(api),
         binding=joined(binding, api),
         common=joined(common, api),
