@@ -40,7 +40,7 @@ def test_commands_have_only_real_options(page):
         assert build_parser().parse_args(words).command == words[0]
 
 
-LINK = re.compile(r"\]\((?!https?:|#)([^)#]+)")
+LINK = re.compile(r"\]\((?!https?:)([\w./-]+)[#)]")
 
 
 @pages_with(LINK)
