@@ -80,4 +80,4 @@ class _Block(torch.autograd.Function):
 
 
 # Function.apply adds microseconds of Python for torch.func, which never gets here.
-differentiable_block: Callable[..., Tensor] = super(torch.autograd.Function, _Block).apply  # type: ignore[misc]
+differentiable_block: Callable[..., Tensor] = super(torch.autograd.Function, _Block).apply

@@ -88,7 +88,7 @@ def last_backend() -> str | None:
 
 def note_stock() -> None:
     """Makes `last_backend` say "pytorch", without leaving an operator in a traced graph."""
-    if not (torch.compiler.is_compiling() or torch.jit.is_tracing()):
+    if not (torch.compiler.is_compiling() or torch._C._is_tracing()):
         with torch._C._DisableTorchDispatch():
             _native.ops._set_last_backend(STOCK)
 
@@ -127,6 +127,6 @@ def stock_reason(x: Tensor) -> str | None:
         return "a torch.func transform is active"
     if forward_ad._current_level >= 0:
         return "forward-mode differentiation is active"
-    if torch.jit.is_tracing():
+    if not torch.compiler.is_compiling() and torch._C._is_tracing():
         return "torch.jit.trace is active"
     return None

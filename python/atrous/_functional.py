@@ -29,9 +29,10 @@ def whole_number(name: str, value: Any, least: int) -> Any:
 def _slope(name: str, value: Any) -> float:
     if not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number, but is {value!r}")
-    if not 0 <= value < math.inf:
+    slope = float(value)
+    if not 0 <= slope < math.inf:
         raise ValueError(f"{name} must be finite and not negative, but is {value}")
-    return float(value)
+    return slope
 
 
 def _left_and_right(padding: Any, weight: Tensor, dilation: int) -> tuple[int, int]:

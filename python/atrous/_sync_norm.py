@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
+from torch._compile import _disable_dynamo
 from torch.autograd.function import once_differentiable
 
 from atrous import _native
@@ -66,12 +67,13 @@ class _SyncBlock(torch.autograd.Function):
         return tuple(found[i] if need else None for i, need in enumerate(ctx.needs_input_grad))
 
 
-@torch._disable_dynamo
+@_disable_dynamo
 def sync_block(
     operands: tuple[Tensor | None, ...], state: NormState, options: Options, flags: int, group: Any
 ) -> Tensor:
     """`operands` are x, weight, bias, residual, gamma and beta. `flags` name no statistics."""
     x = operands[X]
     assert x is not None
-    y: Tensor = _SyncBlock.apply(*operands, state, options, flags | _native.tf32_flag(x), group)
+    flags |= _native.tf32_flag(x)
+    y: Tensor = _SyncBlock.apply(*operands, state, options, flags, group)  # type: ignore[no-untyped-call]
     return y

@@ -83,12 +83,23 @@ def activate(x, slope):
     return functional.leaky_relu(x, slope) if slope else functional.relu(x)
 
 
+def convolve(x, weight, bias, dilation):
+    if x.dtype != torch.float64:
+        return functional.conv1d(x, weight, bias, dilation=dilation)
+    # One product a tap is much quicker than PyTorch's float64 convolution.
+    length = x.shape[2] - (weight.shape[2] - 1) * dilation
+    y = 0 if bias is None else bias[:, None]
+    for index, tap in enumerate(weight.unbind(2)):
+        y = y + tap.expand(len(x), -1, -1).bmm(x.narrow(2, index * dilation, length))
+    return y
+
+
 def stock_stages(case, x, weight, bias, norm, residual):
     """The inputs of pre, mid and post, then y."""
     pre, mid, post = case.slopes
     normed = x.view_as(x) if norm is None else norm(x)
     padded = functional.pad(activate(normed, pre), case.pads)
-    convolved = functional.conv1d(padded, weight, bias, dilation=case.dilation)
+    convolved = convolve(padded, weight, bias, case.dilation)
     summed = activate(convolved, mid) if residual is None else activate(convolved, mid) + residual
     return normed, convolved, summed, activate(summed, post)
 
@@ -193,6 +204,7 @@ def sizes_before_cancelling(case, x, norm, normed, convolved):
 
 @functools.lru_cache(maxsize=512)
 def _references(case, device, floor):
+    case = dataclasses.replace(case, offset=0)
     tensors, norm = draw_inputs(case, device)
     exact = Run(case, tensors, norm, device, torch.float64)
     normed, convolved, summed, y = stock_stages(*exact.arguments())

@@ -53,6 +53,12 @@ def target(request):
     yield from force(request.param)
 
 
+@pytest.fixture(params=CPU_TARGETS)
+def cpu_target(request):
+    """Like `target`, for the CPU back ends only."""
+    yield from force(request.param)
+
+
 @pytest.fixture(params=GPU_TARGETS)
 def gpu_target(request):
     """Like `target`, for the CUDA back ends only."""

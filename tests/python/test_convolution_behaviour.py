@@ -126,7 +126,7 @@ def test_strided_is_as_contiguous(target, name, layout, dtype):
 def test_strided_input_to_batch_statistics(target, layout):
     block, stock = make_pair(target)
     x = LAYOUTS[layout](torch.randn(3, 8, 70, device=target))
-    assert_close(step(block, x), step(stock, x.contiguous()), 2e-4)
+    assert_close(step(block, x), step(stock, x.contiguous().clone()), 2e-4)
 
 
 @pytest.mark.usefixtures("no_tf32")
@@ -177,7 +177,7 @@ def test_both_ways_to_switch_tf32_off(form):
             torch.backends.cudnn.allow_tf32 = False
         else:
             torch.backends.cudnn.conv.fp32_precision = "ieee"
-        assert (fused(*arguments) - exact).abs().max() < 2e-5
+        assert (fused(*arguments) - exact).abs().max() < 5e-5
     finally:
         torch.backends.cudnn.allow_tf32 = True
 

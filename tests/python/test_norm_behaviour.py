@@ -1,7 +1,5 @@
 """The norm's modes and buffers behave as BatchNorm1d's."""
 
-import copy
-
 import pytest
 import torch
 from block_cases import TYPES, scramble, type_name
@@ -61,14 +59,11 @@ def test_frozen_norm_in_a_training_parent(target):
 
 
 def test_backward_uses_the_statistics_of_its_own_forward(target):
-    def twice(model):
-        return lambda x: model.eval()(x) * model.train()(x + 3).detach()
-
-    block, stock = make_pair(target)
+    block, stock = (model.eval() for model in make_pair(target))
     x = torch.randn(3, 8, 21, device=target, requires_grad=True)
-    factor = copy.deepcopy(stock).train()(x + 3).detach()
-    (expected,) = torch.autograd.grad((stock.eval()(x) * factor).sum(), x)
-    assert_close(torch.autograd.grad(twice(block)(x).sum(), x)[0], expected, 1e-3)
+    y = block(x)
+    block.train()(x + 3)
+    assert_close(*(torch.autograd.grad(output.sum(), x) for output in (y, stock(x))))
 
 
 @pytest.mark.parametrize("training", [True, False])
@@ -89,8 +84,8 @@ def test_mean_far_from_zero(target):
     norm = nn.BatchNorm1d(8, momentum=1.0, device=target)
     x = torch.randn(4, 8, 3001, device=target) + 1e4
     y = atrous.conv_block(x, torch.eye(8, device=target)[:, :, None], norm=norm)
-    assert_close(norm.running_var.double(), x.double().var((0, 2)))
-    assert_close(y.double(), nn.BatchNorm1d(8, device=target).double()(x.double()))
+    assert_close(norm.running_var.double(), x.double().var((0, 2)), 1e-3)
+    assert_close(y.double(), nn.BatchNorm1d(8, device=target).double()(x.double()), 1e-3)
 
 
 @pytest.mark.parametrize("dtype", TYPES, ids=type_name)

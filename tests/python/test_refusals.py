@@ -103,9 +103,9 @@ def test_bad_options(options, error, message):
 
 @pytest.mark.gpu
 def test_running_out_of_gpu_memory_raises_pytorchs_error():
-    x, weight = torch.randn(2, 4, 9, device="cuda"), torch.randn(4, 4, 3, device="cuda")
-    norm = nn.BatchNorm1d(4).cuda()
-    refused(torch.OutOfMemoryError, "CUDA out of memory", norm, x, weight, padding=2**36)
+    x, weight = torch.randn(4, 9, device="cuda"), torch.randn(4, 4, 3, device="cuda")
+    x, norm = x.expand(2**20, 4, 9), nn.BatchNorm1d(4).cuda()
+    refused(torch.OutOfMemoryError, "CUDA out of memory", norm, x, weight, padding=2**15)
 
 
 def test_arguments_of_the_wrong_kind():

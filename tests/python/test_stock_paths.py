@@ -93,6 +93,7 @@ def test_transforms(device, transform):
     assert atrous.last_backend() == "pytorch"
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch has no jit.trace")
 def test_jit_trace_records_stock_operations():
     block, stock = (model.eval() for model in make_pair("cpu"))
     with torch.no_grad(), warnings.catch_warnings():

@@ -1,5 +1,6 @@
 """Streams, CUDA graphs, host threads and allocations."""
 
+import gc
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -72,6 +73,7 @@ def test_two_host_threads(target):
 def test_allocates_nothing_of_activation_size_but_y(gpu_target, training):
     block = make_pair(gpu_target, 64)[0].train(training)
     x = torch.randn(8, 64, 10101, device="cuda")
+    gc.collect()
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     block(x)

@@ -154,15 +154,18 @@ EDGES = [
 ]
 
 
+def check_edges(device, dtype, tf32):
+    for case in EDGES:
+        # References on the CPU keep cuDNN's kernels from being loaded under the sanitizer.
+        check(dataclasses.replace(case, dtype=dtype, tf32=tf32), device, torch.device("cpu"))
+
+
+@each_precision
+def test_edges_on_the_cpu(cpu_target, dtype, tf32):
+    check_edges(cpu_target, dtype, tf32)
+
+
 @pytest.mark.memcheck
 @each_precision
-def test_edges_for_the_sanitizer(gpu_target, dtype, tf32):
-    for case in EDGES:
-        # References on the CPU keep cuDNN's kernels from being loaded and instrumented.
-        check(dataclasses.replace(case, dtype=dtype, tf32=tf32), gpu_target, torch.device("cpu"))
-
-
-@each_precision
-def test_edges(target, dtype, tf32):
-    for case in EDGES:
-        check(dataclasses.replace(case, dtype=dtype, tf32=tf32), target)
+def test_edges_on_the_gpu(gpu_target, dtype, tf32):
+    check_edges(gpu_target, dtype, tf32)
