@@ -19,8 +19,8 @@ _OLDEST_CAPABILITY = (8, 0)
 # The flag bits of the forced back end, or STOCK. Process-wide, like PyTorch's own back-end
 # switches, so that it reaches a forward that checkpointing repeats on autograd's threads.
 forced = 0
-# Indices of the devices known to take our kernels. The CPU's is -1.
-usable_devices = {-1}
+# Indices of the GPUs met so far.
+usable_gpus: set[int] = set()
 _old_gpus: set[int] = set()
 
 
@@ -94,9 +94,9 @@ def note_stock() -> None:
 
 
 def _is_old_gpu(index: int) -> bool:
-    if index not in usable_devices and index not in _old_gpus:
+    if index not in usable_gpus and index not in _old_gpus:
         if torch.cuda.get_device_capability(index) >= _OLDEST_CAPABILITY:
-            usable_devices.add(index)
+            usable_gpus.add(index)
         else:
             _old_gpus.add(index)
             warnings.warn(

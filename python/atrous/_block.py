@@ -15,7 +15,7 @@ from torch.nn import SyncBatchNorm
 
 from atrous import _backends, _operators
 from atrous._autograd import differentiable_block
-from atrous._backends import KERNEL_TYPES, STOCK, stock_reason, usable_devices
+from atrous._backends import KERNEL_TYPES, STOCK, stock_reason, usable_gpus
 from atrous._native import (
     ALLOW_TF32,
     AUTOCAST,
@@ -51,12 +51,12 @@ def run_block(
     """`conv_block` with its options resolved. `norm` is read, not called: its hooks do not run."""
     options = (dilation, pad_left, pad_right, pre_slope, mid_slope, post_slope)
     flags = _backends.forced
-    # The usual call pays for these tests only. `_run_with_care` is right for every call.
+    # The usual call pays for these tests only. The rest take the longer way.
     if (
         is_dynamo_compiling()
         or type(x) is not Tensor
         or x.dtype not in KERNEL_TYPES
-        or not (x.get_device() in usable_devices if x.is_cuda else x.is_cpu)
+        or not (x.get_device() in usable_gpus if x.is_cuda else x.is_cpu)
         or flags == STOCK
         or _is_any_autocast_enabled()
         or _are_functorch_transforms_active()
@@ -65,7 +65,7 @@ def run_block(
         or _is_tracing()
         or type(norm) is SyncBatchNorm
     ):
-        return _run_with_care(x, weight, bias, norm, residual, options)
+        return _run_any_call(x, weight, bias, norm, residual, options)
     return _run_eagerly(x, weight, bias, norm, residual, options, flags)
 
 
@@ -96,7 +96,7 @@ def _run_eagerly(
         raise
 
 
-def _run_with_care(
+def _run_any_call(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,

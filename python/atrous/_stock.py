@@ -30,6 +30,8 @@ def check_shapes(x: Tensor, weight: Tensor, residual: Tensor | None, options: Op
         raise RuntimeError(
             f"residual has shape {tuple(residual.shape)}, but must have shape {shape}"
         )
+    if residual is not None and residual.device != x.device:
+        raise RuntimeError(f"residual is on {residual.device}, but x is on {x.device}")
 
 
 def output_shape(x: Tensor, weight: Tensor, options: Options) -> tuple[int, int, int]:

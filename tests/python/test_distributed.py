@@ -65,6 +65,13 @@ def run_all_ranks_empty(_, device):
     return buffers_of(fused), buffers_of(stock)
 
 
+def run_compiled_sync_norm(rank, device):
+    fused, stock, x = make_stacks(device)
+    fused = nn.SyncBatchNorm.convert_sync_batchnorm(fused)
+    actual = train_step(torch.compile(fused, backend="eager"), share_of(rank, x))
+    return actual, {key: share_of(rank, t) for key, t in train_step(stock, x).items()}
+
+
 def run_ddp(rank, device):
     fused, stock, x = make_stacks(device)
     # DistributedDataParallel takes SyncBatchNorm on GPUs only.
@@ -101,8 +108,11 @@ SCENARIOS = {
     "sync norm, all ranks empty": (run_all_ranks_empty,),
     "ddp": (run_ddp,),
 }
-# gloo lacks FSDP's collectives for CUDA tensors.
-CPU_SCENARIOS = {"fsdp": (run_fsdp,), "flat fsdp": (run_flat_fsdp,)}
+CPU_SCENARIOS = {
+    "compiled sync norm": (run_compiled_sync_norm,),
+    "fsdp": (run_fsdp,),  # gloo lacks FSDP's collectives for CUDA tensors.
+    "flat fsdp": (run_flat_fsdp,),
+}
 
 
 def scenarios_for(device):
