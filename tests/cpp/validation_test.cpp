@@ -34,8 +34,8 @@ class Refusal : public testing::Test {
       message = error.what();
     }
     EXPECT_PRED_FORMAT2(testing::IsSubstring, cause, message);
-    for (Tensor Block::*output : {&Block::y, &Block::running_mean, &Block::running_var, &Block::dx,
-                                  &Block::dresidual, &Block::dweight}) {
+    for (Tensor Block::* output : {&Block::y, &Block::running_mean, &Block::running_var, &Block::dx,
+                                   &Block::dresidual, &Block::dweight}) {
       EXPECT_TRUE((block.*output).bytes() == (before.*output).bytes()) << cause;
     }
     EXPECT_EQ(block.batches_tracked, 0);

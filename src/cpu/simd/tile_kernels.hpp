@@ -6,19 +6,23 @@
 // The multiplications. Each kernel keeps a tile of sums in registers and adds outer products to it.
 namespace atrous::cpu::ATROUS_ISA {
 
-// The sums take three quarters of the vector registers.
-#if ATROUS_VECTOR_BYTES == 64 || defined(__aarch64__)
-inline constexpr int sum_registers = 24;
+// Tiles that keep the multiply-add units busy, and spill neither sums nor, in `weight_tile`, a
+// pointer for each step.
+#if ATROUS_VECTOR_BYTES == 64
+inline constexpr int conv_tile_channels = 8;
+inline constexpr int conv_tile_vectors = 3;
+inline constexpr int weight_tile_steps = 8;
+#elif defined(__aarch64__)
+inline constexpr int conv_tile_channels = 8;
+inline constexpr int conv_tile_vectors = 2;
+inline constexpr int weight_tile_steps = 8;
 #else
-inline constexpr int sum_registers = 12;
+inline constexpr int conv_tile_channels = 4;
+inline constexpr int conv_tile_vectors = 3;
+inline constexpr int weight_tile_steps = 6;
 #endif
 
-inline constexpr int conv_tile_vectors = 3;
-inline constexpr int conv_tile_channels = sum_registers / conv_tile_vectors;
 inline constexpr int panel_vectors = 2;
-// Each step needs a pointer too, and x86 has too few general registers for twelve.
-inline constexpr int weight_tile_steps =
-    ATROUS_VECTOR_BYTES == 64 ? 8 : sum_registers / panel_vectors;
 inline constexpr int64_t panel_channels = panel_vectors * lanes;
 
 /// Every loop is unrolled, so that the compiler can give each sum a register.
@@ -111,18 +115,19 @@ inline double spin(int64_t rounds) {
   // Volatile, so that the compiler can neither fold, merge nor drop the chains.
   volatile float opaque = 0.5F;
   const Floats half = broadcast(opaque);
-  Floats chains[sum_registers];
+  constexpr int chain_count = conv_tile_channels * conv_tile_vectors;
+  Floats chains[chain_count];
 #pragma GCC unroll 24
-  for (int i = 0; i < sum_registers; ++i) chains[i] = broadcast(opaque);
+  for (Floats& chain : chains) chain = broadcast(opaque);
   for (int64_t round = 0; round < rounds; ++round) {
 #pragma GCC unroll 24
-    for (int i = 0; i < sum_registers; ++i) chains[i] = multiply_add(chains[i], half, half);
+    for (Floats& chain : chains) chain = multiply_add(chain, half, half);
   }
   Floats total{};
 #pragma GCC unroll 24
-  for (int i = 0; i < sum_registers; ++i) total += chains[i];
+  for (Floats& chain : chains) total += chain;
   opaque = static_cast<float>(add_lanes(total));
-  return 2.0 * lanes * sum_registers * static_cast<double>(rounds);
+  return 2.0 * lanes * chain_count * static_cast<double>(rounds);
 }
 
 }  // namespace atrous::cpu::ATROUS_ISA

@@ -9,7 +9,7 @@
 namespace atrous::test {
 
 Workspace::Workspace(Context context, std::size_t bytes)
-    : memory_(operator new (bytes, std::align_val_t{workspace_alignment})),
+    : memory_(operator new(bytes, std::align_val_t{workspace_alignment})),
       context_(std::move(context)) {
   std::memset(memory_.get(), 0xff, bytes);
   context_.workspace = memory_.get();

@@ -46,7 +46,7 @@ class Workspace {
  private:
   struct Free {
     void operator()(void* memory) const {
-      operator delete (memory, std::align_val_t{workspace_alignment});
+      operator delete(memory, std::align_val_t{workspace_alignment});
     }
   };
   std::unique_ptr<void, Free> memory_;
