@@ -6,8 +6,13 @@ import textwrap
 from pathlib import Path
 
 import pytest
+import torch
 
+from atrous._cli.check.child import Checker
+from atrous._cli.check.verdict import Request
 from atrous._cli.main import main
+from atrous._cli.options import Shape
+from atrous._cli.timing import peer_settings
 
 SMALL = ["--batch", "2", "--channels", "8", "--length", "50", "--dilation", "2"]
 RIGHT = "return x + self.convolution(torch.relu(self.bn(x)))"
@@ -56,6 +61,21 @@ def check(tmp_path, capfd):
     return run
 
 
+@pytest.fixture
+def check_here(tmp_path):
+    """The same for a harmless file, without the seconds that a child process takes to start."""
+
+    def run(source):
+        path, verdict_path = tmp_path / "solution.py", tmp_path / "verdict.json"
+        path.write_text(source)
+        shape, cpu = Shape(2, 8, 50, 3, 2), torch.device("cpu")
+        with peer_settings():  # Restores what the checker sets.
+            Checker(Request(path, None, shape, torch.float32, cpu, True), verdict_path).run()
+        return json.loads(verdict_path.read_text())
+
+    return run
+
+
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_the_library_is_right(check, device, dtype):
     source = "from atrous import DilatedResidualBlock as ModelNew\nprint('chatter')"
@@ -69,8 +89,8 @@ def test_a_file_saved_on_windows_is_right(check):
     assert verdict["right"], verdict
 
 
-def test_a_solution_may_name_and_shape_its_tensors_freely(check):
-    verdict = check("""
+def test_a_solution_may_name_and_shape_its_tensors_freely(check_here):
+    verdict = check_here("""
 import torch
 from torch import nn
 
@@ -152,19 +172,21 @@ WRONG_FORWARDS = {
 
 
 @pytest.mark.parametrize(("body", "cause", "words"), WRONG_FORWARDS.values(), ids=WRONG_FORWARDS)
-def test_a_wrong_forward_is_named(check, body, cause, words):
-    verdict = check(solution(body))
+def test_a_wrong_forward_is_named(check_here, body, cause, words):
+    verdict = check_here(solution(body))
     assert (verdict["stage"], verdict["cause"]) == ("verify", cause), verdict
     assert words in verdict["message"]
 
 
-def test_a_shortcut_taken_only_while_timed_is_caught(check):
-    verdict = check(solution(f"if torch.is_grad_enabled():\n    return x.clone()\n{RIGHT}"))
+def test_a_shortcut_taken_only_while_timed_is_caught(check_here):
+    verdict = check_here(solution(f"if torch.is_grad_enabled():\n    return x.clone()\n{RIGHT}"))
     assert (verdict["stage"], verdict["cause"]) == ("time", "output")
 
 
-def test_other_initial_weights_are_pointed_out(check):
-    verdict = check(solution().replace("super().__init__()", "super().__init__(); torch.rand(1)"))
+def test_other_initial_weights_are_pointed_out(check_here):
+    verdict = check_here(
+        solution().replace("super().__init__()", "super().__init__(); torch.rand(1)")
+    )
     assert "starts as conv.weight does" in verdict["message"]
 
 
@@ -208,7 +230,7 @@ def test_a_hang_is_stopped(check, tmp_path):
     source = (
         f"import os, time\nopen({str(pid_file)!r}, 'w').write(str(os.getpid()))\ntime.sleep(600)"
     )
-    verdict = check(source, *SMALL, "--timeout", "15")
+    verdict = check(source, *SMALL, "--timeout", "30")
     assert (verdict["stage"], verdict["cause"]) == ("build", "timeout")
     with pytest.raises(ProcessLookupError):
         os.kill(int(pid_file.read_text()), 0)
