@@ -1,6 +1,7 @@
 """What a trace does with a call: record it, follow it, compute it now or give up."""
 
 import inspect
+import itertools
 import operator
 import sys
 from types import BuiltinFunctionType, FunctionType
@@ -17,6 +18,7 @@ from atrous._fuse.graph import Kind, UntraceableError
 from atrous._fuse.guards import is_constant, is_numpy
 from atrous._fuse.objects import Subject, attribute, class_function
 from atrous._fuse.sandbox import sandboxed
+from atrous._norm import NORM_TYPES
 
 # Hooks that only bring a weight up to date.
 _WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
@@ -27,6 +29,7 @@ _FOLLOWED = (
 )
 # Layers that a forward can make on the spot, as in `nn.ReLU()(x)`.
 _STATELESS = (nn.ReLU, nn.LeakyReLU, nn.GELU, nn.Sigmoid, nn.Tanh, nn.Softmax, nn.LogSoftmax)
+_PURE_FUNCTIONS = (operator.index, itertools.chain, itertools.islice, itertools.repeat)
 _NUMPY_FUNCTIONS = {"sum", "prod", "max", "min", "cumsum", "array", "asarray"}
 _FUNCTIONAL_MODULES = {"torch.nn.functional", "torch.functional", "torch._jit_internal"}
 
@@ -67,11 +70,11 @@ def _is_tensor_function(function: Any) -> bool:
 
 
 def is_arithmetic(function: Any) -> bool:
-    """Whether `function` computes on plain numbers and does nothing else."""
+    """Whether `function` only computes on plain numbers, or walks sequences."""
     if isinstance(function, BuiltinFunctionType) and function.__module__ == "math":
         return True
     numpy = sys.modules.get("numpy")
-    known = [operator.index, *(getattr(numpy, name) for name in _NUMPY_FUNCTIONS if numpy)]
+    known = [*_PURE_FUNCTIONS, *(getattr(numpy, name) for name in _NUMPY_FUNCTIONS if numpy)]
     return is_numpy(function, "ufunc") or any(function is other for other in known)
 
 
@@ -80,7 +83,7 @@ def _call_module(subject: Subject, args: Args, kwargs: Kwargs) -> Any:
     weight_hooks = _weight_hooks(subject)
     caller, tracer.graph.module = tracer.graph.module, subject.label
     forward = attribute(subject, "forward")
-    if _is_stock_layer(subject):
+    if not isinstance(subject.value, _FOLLOWED) and _is_stock(subject):
         result = _record_layer(subject, args, kwargs, bool(weight_hooks))
     else:
         for hook in weight_hooks:
@@ -112,15 +115,12 @@ def _weight_hooks(subject: Subject) -> list[Subject]:
     return subjects
 
 
-def _is_stock_layer(subject: Subject) -> bool:
+def _is_stock(subject: Subject) -> bool:
     """Whether a call of the module runs only PyTorch's code, or ours."""
     module, home = subject.value, _home(class_function(subject, "forward"))
-    if isinstance(module, _FOLLOWED) or "forward" in vars(module):
+    if "forward" in vars(module) or not home.startswith(("torch.nn.modules.", "atrous.")):
         return False
-    if not home.startswith(("torch.nn.modules.", "atrous.")):
-        return False
-    if home.startswith("torch.") and module._modules.keys() - {"parametrizations"}:
-        return False
+    # A subclass can also take over through a private method that the forward calls.
     return not any(
         name.startswith("_") and not name.startswith("__") and inspect.isfunction(member)
         for cls in type(module).__mro__
@@ -129,14 +129,24 @@ def _is_stock_layer(subject: Subject) -> bool:
     )
 
 
+def _require_stock_children(subject: Subject) -> None:
+    tracer, children = subject.tracer, f"{subject.variable}._modules"
+    for name in subject.value._modules:
+        if name != "parametrizations":
+            child = tracer.subject(f"{children}[{name!r}]", subject.child_label(name))
+            _weight_hooks(child)
+            attribute(child, "forward")
+            if not _is_stock(child):
+                raise UntraceableError(f"{child.label} is a custom layer inside one of PyTorch's")
+            _require_stock_children(child)
+
+
 def _record_layer(subject: Subject, args: Args, kwargs: Kwargs, has_hooks: bool) -> Any:
     tracer = subject.tracer
-    for name in subject.value._modules.keys() - {"parametrizations"}:
-        _weight_hooks(
-            tracer.subject(f"{subject.variable}._modules[{name!r}]", subject.child_label(name))
-        )
-    is_norm = type(subject.value) in (nn.BatchNorm1d, nn.SyncBatchNorm)
-    is_norm = is_norm and len(args) == 1 and not kwargs and not has_hooks
+    _require_stock_children(subject)
+    if isinstance(subject.value, nn.MultiheadAttention) and ("need_weights" in kwargs or args[4:]):
+        raise UntraceableError(f"{subject.label} may return None")
+    is_norm = type(subject.value) in NORM_TYPES and len(args) == 1 and not (kwargs or has_hooks)
     return tracer.record(
         Kind.NORM if is_norm else Kind.OTHER,
         subject.node,

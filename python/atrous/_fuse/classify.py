@@ -90,7 +90,7 @@ def classify(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mean
     if call is not None and name == "add":
         return Meaning(Kind.ADD, in_place=in_place)
     if call is not None and isinstance(call["input"], Node):
-        if name == "conv1d":
+        if name == "conv1d" and isinstance(call["weight"], Node):
             return _convolution(call)
         if target is functional.batch_norm and _is_valid_norm(call):
             return Meaning(Kind.NORM, tuple(call.values())[1:])

@@ -37,7 +37,7 @@ _NAMES = {
 
 def generate(guards: Guards, graph: Graph, blocks: list[Block]) -> Program:
     body = _body(guards, graph, blocks) if blocks else ["return AS_WRITTEN"]
-    checks = ["try:", *_indent(guards.lines), "except (AttributeError, LookupError):"]
+    checks = ["try:", *_indent(guards.lines), "except Exception:"]
     lines = [
         "def program(module, args, kwargs, eager):",
         *_indent([*checks, "    return MISS", *body]),

@@ -1,8 +1,9 @@
 """Lets torch.compile trace a fused module's program, guards included."""
 
 import itertools
+import weakref
+from types import SimpleNamespace
 from typing import Any
-from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
@@ -11,19 +12,23 @@ from atrous._fuse.codegen import AS_WRITTEN, MISS
 from atrous._fuse.programs import analyse
 from atrous._fuse.tracer import PLACEHOLDER
 
-# torch.compile passes only constants to code that it runs while compiling, such as an id.
-fused_modules: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
+# Code that runs during compilation can take only constants and tensors, and return only constants.
+# So a module is found by its tag, and its program by a name. An id in place of the tag would make
+# torch.compile compile each instance of a class anew.
+fused_modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+_prepared = SimpleNamespace()
 
 _TENSOR, _UNKNOWN = "tensor", "unknown"
 _serial_numbers = itertools.count()
 
 
-def run_compiled(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def run_compiled(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The forward's result, or AS_WRITTEN."""
-    name = _prepare(id(module), _describe(args), tuple(kwargs), _describe(tuple(kwargs.values())))
+    tag = module._atrous_programs.tag
+    name = _prepare(tag, _describe(args), tuple(kwargs), _describe(tuple(kwargs.values())))
     if name is None:
         return AS_WRITTEN
-    result = getattr(module._atrous_programs, name)(module, args, kwargs, False)
+    result = getattr(_prepared, name)(module, args, kwargs, False)
     return AS_WRITTEN if result is MISS else result
 
 
@@ -41,9 +46,10 @@ def _example(description: Any) -> Any:
     return {_TENSOR: PLACEHOLDER, _UNKNOWN: object()}.get(description, description)
 
 
-def _prepare(key: int, args: Any, keywords: tuple[str, ...], values: Any) -> str | None:
+def _prepare(tag: torch.Tensor, args: Any, keywords: tuple[str, ...], values: Any) -> str | None:
     """Stores a program for the module's present state, and returns the attribute that holds it."""
-    module: Any = fused_modules.get(key)
+    modules: list[Any] = [m for m in fused_modules.values() if "_atrous_programs" in vars(m)]
+    module = next((m for m in modules if m._atrous_programs.tag is tag), None)
     if module is None:
         return None
     call = _example(args), dict(zip(keywords, _example(values), strict=True))
@@ -51,7 +57,8 @@ def _prepare(key: int, args: Any, keywords: tuple[str, ...], values: Any) -> str
     if not analysis.blocks or not analysis.tracer.guards.compilable:
         return None
     name = f"compiled_{next(_serial_numbers)}"
-    setattr(module._atrous_programs, name, analysis.program())
+    setattr(_prepared, name, analysis.program())
+    weakref.finalize(module, delattr, _prepared, name)
     return name
 
 

@@ -14,7 +14,7 @@ class UntraceableError(Exception):
 
 class Kind(Enum):
     INPUT = auto()  # Read by the guards: an argument, a parameter or a buffer.
-    WEIGHT = auto()  # Brings a computed weight up to date, or reads it.
+    WEIGHT = auto()  # Updates or reads a computed weight. detail: a probe of the same shape
     SIZE = auto()  # A tensor's shape or type, or arithmetic on those.
     CONV = auto()  # detail: Convolution
     NORM = auto()  # detail: None for a module, or the options of F.batch_norm

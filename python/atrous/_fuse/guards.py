@@ -89,14 +89,17 @@ class Guards:
         return value
 
     def _equality(self, expression: str, value: object) -> str:
-        # torch.compile sees NumPy scalars as tensors, and can guard only on `int` of them.
         same_type = f"type({expression}) is {self.constant(type(value))}"
         if type(value) is tuple:
             items = (self._equality(f"{expression}[{i}]", item) for i, item in enumerate(value))
             return " and ".join([same_type, f"len({expression}) == {len(value)}", *items])
         if is_numpy(value, "generic"):
-            if isinstance(value, numbers.Integral):
-                return f"(not eager or {same_type}) and int({expression}) == {int(value)}"
+            # torch.compile sees NumPy scalars as tensors, and guards on one only as a size.
+            if isinstance(value, numbers.Integral) and int(value) >= 0:
+                size = f"{self.constant(torch.empty)}(({expression}, 0)).shape[0]"
+                return (
+                    f"(not eager or {same_type}) and ({expression} if eager else {size}) == {value}"
+                )
             self.compilable = False
         if value != value:
             return f"{same_type} and {expression} != {expression}"

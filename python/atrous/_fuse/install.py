@@ -63,16 +63,24 @@ def why_never_fused(module: nn.Module) -> str | None:
     cls = type(module)
     if isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule):
         return "it is a TorchScript or fx module"
-    if cls is not nn.Sequential and cls.__module__.startswith(("torch.", "atrous.")):
+    if not isinstance(cls.forward, types.FunctionType):
+        return "its forward is not a Python function"
+    is_library_code = str(cls.forward.__module__).startswith(("torch.", "atrous."))
+    if is_library_code and not issubclass(cls, nn.Sequential):
         return "no fused forward calls it"
     if parametrize.is_parametrized(module):  # Removing the parametrization changes the class.
         return "it is parametrized, and no fused forward calls it"
-    if not isinstance(cls.forward, types.FunctionType) or cls.forward is nn.Module.forward:
-        return "it has no forward of its own"
     holds_weights = any(isinstance(child, nn.Conv1d) for child in module.modules()) or any(
         not nn.parameter.is_lazy(weight) and weight.dim() == 3 for weight in module.parameters()
     )
     return None if holds_weights else "it holds no convolution"
+
+
+class _Unannounced:
+    """Keeps fused classes out of the registries that `__init_subclass__` fills."""
+
+    def __init_subclass__(cls) -> None:
+        pass
 
 
 def _fused_class(base: Any) -> Any:
@@ -94,13 +102,15 @@ def _fused_class(base: Any) -> Any:
 
     def reduce(self: Any, protocol: int) -> Any:
         rebuild, args, *rest = base.__reduce_ex__(self, max(protocol, 2))
-        if rebuild is vars(copyreg)["__newobj__"]:
+        if rebuild is vars(copyreg)["__newobj__"] and args[0] is fused:
             return _new_module, (base, *args[1:]), *rest
-        return (base if rebuild is type(self) else rebuild), args, *rest
+        return (base if rebuild is fused else rebuild), args, *rest
 
     members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
     members |= {"forward": forward, "__reduce_ex__": reduce, "_atrous_base": base}
-    fused = types.new_class(base.__name__, (base,), exec_body=lambda body: body.update(members))
+    fused = types.new_class(
+        base.__name__, (_Unannounced, base), exec_body=lambda body: body.update(members)
+    )
     _fused_classes[base] = fused
     return fused
 

@@ -53,9 +53,10 @@ def _growth(guards: Guards, node: Node) -> int | None:
     conv = node.detail
     if conv.padding is None:
         return 0
-    if conv.weight.probe is None:
+    weight = conv.weight.detail if conv.weight.kind is Kind.WEIGHT else conv.weight.probe
+    if weight is None:
         return None
-    taps = guards.pin(f"{conv.weight.probe}.shape[2]")
+    taps = guards.pin(f"{weight}.shape[2]")
     return int(sum(conv.padding) - conv.dilation * (taps - 1))
 
 

@@ -8,15 +8,17 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import nn
-from torch.nn.utils import parametrize
+from torch.nn.utils import parametrizations, parametrize
+from torch.nn.utils.weight_norm import WeightNorm
 
 from atrous._fuse.graph import Kind, Node, UntraceableError
+from atrous._fuse.guards import is_constant
+from atrous._norm import NORM_TYPES
 
 if TYPE_CHECKING:
     from atrous._fuse.tracer import Tracer
 
 _ABSENT = object()
-_NORMS = (nn.BatchNorm1d, nn.SyncBatchNorm)
 
 
 @dataclass(frozen=True)
@@ -43,9 +45,10 @@ class Object:
         object.__setattr__(self, "subject", subject)
 
     def __getattribute__(self, name: str) -> Any:
-        if name == "__class__":  # Our own code calls isinstance on stand-ins.
-            return Object
-        return attribute(subject_of(self), name)
+        subject = subject_of(self)
+        if name == "__class__":
+            return subject.tracer.adopt(type(subject.value), type(subject.value).__name__)
+        return attribute(subject, name)
 
     def __setattr__(self, name: str, *_: object) -> NoReturn:
         raise UntraceableError(f"it sets {subject_of(self).child_label(name)}")
@@ -75,10 +78,18 @@ class Object:
             return list(self)[key]
         return _special_method(subject, "__getitem__")(key)
 
+    def __eq__(self, other: object) -> bool:
+        # `layer == None` is the same for every layer of a class that keeps the default.
+        if class_function(subject_of(self), "__eq__") is not object.__eq__ or not is_constant(
+            other
+        ):
+            Object._refuse(self)
+        return False
+
     def _refuse(self, *_: object) -> NoReturn:
         raise UntraceableError(f"it compares, prints or changes {subject_of(self).label or 'self'}")
 
-    __eq__ = __ne__ = __hash__ = __repr__ = __format__ = _refuse
+    __hash__ = __repr__ = __format__ = _refuse
     __delattr__ = __setitem__ = __delitem__ = _refuse
 
 
@@ -91,33 +102,36 @@ def _special_method(subject: Subject, name: str) -> Any:
     return class_attribute(subject, type(subject.value).__mro__, name)
 
 
-def _find(classes: tuple[type, ...], name: str) -> tuple[type | None, Any]:
-    for owner in classes:
-        found = vars(owner).get(name, _ABSENT)
+def _find(classes: tuple[type, ...], name: str) -> Any:
+    for cls in classes:
         # A fused class's forward stands for that of its base.
-        if found is not _ABSENT and not (name == "forward" and "_atrous_base" in vars(owner)):
-            return owner, found
-    return None, _ABSENT
+        if name in vars(cls) and not (name == "forward" and "_atrous_base" in vars(cls)):
+            return vars(cls)[name]
+    return _ABSENT
+
+
+def _inherited(cls: type, name: str) -> Any:
+    return inspect.getattr_static(cls, name, _ABSENT)
 
 
 def class_function(subject: Subject, name: str) -> Any:
     """What the subject's class defines as `name`."""
-    return _find(type(subject.value).__mro__, name)[1]
+    return _find(type(subject.value).__mro__, name)
 
 
 def class_attribute(subject: Subject, classes: tuple[type, ...], name: str) -> Any:
     """What the first of `classes` to define `name` gives for the subject."""
     tracer, guards, label = subject.tracer, subject.tracer.guards, subject.child_label(name)
-    owner, found = _find(classes, name)
-    if owner is None:
+    found = _find(classes, name)
+    if found is _ABSENT:
         raise UntraceableError(f"it needs {label}, which is missing")
-    nearest = next(cls for cls in classes if "_atrous_base" not in vars(cls))
-    expression = f"{guards.constant(nearest if name == 'forward' else classes[0])}.{name}"
-    if guards.evaluate(expression) is not found:  # Another base class of the subject's has it.
-        expression = f"{guards.constant(owner)}.{name}"
+    # Asking the nearest class that inherits it also notices an override added later.
+    nearest = next(cls for cls in classes if _inherited(cls, name) is found)
+    expression = f"{guards.constant(nearest)}.{name}"
     if isinstance(found, FunctionType):
         return _bound(tracer.wrap(expression, label), Object(subject))
     if isinstance(found, property):
+        guards.require(f"not eager or {expression} is {guards.constant(found)}")
         return tracer.adopt(found.fget, label)(Object(subject))
     if isinstance(found, classmethod):
         return _bound(tracer.adopt(found.__func__, label), tracer.adopt(type(subject.value), label))
@@ -139,7 +153,7 @@ def attribute(subject: Subject, name: str) -> Any:
     if isinstance(value, nn.Module) and parametrize.is_parametrized(value, name):
         return _current_weight(subject, name)
     if isinstance(value, type):
-        if inspect.getattr_static(value, name, _ABSENT) is _ABSENT:
+        if _inherited(value, name) is _ABSENT:
             raise UntraceableError(f"it needs {label}, which is missing")
         return tracer.wrap(f"{variable}.{name}", label)
     if isinstance(class_function(subject, "__getattribute__"), FunctionType):
@@ -160,7 +174,7 @@ def attribute(subject: Subject, name: str) -> Any:
     if fallback is vars(nn.Module)["__getattr__"]:
         for registry in ("_parameters", "_buffers", "_modules"):
             if name in getattr(value, registry):
-                if registry == "_buffers" and isinstance(value, _NORMS):
+                if registry == "_buffers" and isinstance(value, NORM_TYPES):
                     tracer.graph.reads_statistics = True
                 return tracer.wrap(f"{guards.read(f'{variable}.{registry}')}[{name!r}]", label)
     elif fallback is not _ABSENT or isinstance(value, ModuleType):
@@ -180,7 +194,21 @@ def _own_attribute(subject: Subject, name: str, expression: str) -> Any:
 
 def _current_weight(subject: Subject, name: str) -> Any:
     # Hooks and parametrizations compute it anew, so it is read where the forward reads it.
-    return subject.tracer.record(Kind.WEIGHT, getattr, (subject.node, name), is_tensor=True)
+    return subject.tracer.record(
+        Kind.WEIGHT, getattr, (subject.node, name), detail=_direction(subject, name), is_tensor=True
+    )
+
+
+def _direction(subject: Subject, name: str) -> str | None:
+    """An expression for the direction of a weight under weight norm, which has the same shape."""
+    module = subject.value
+    if parametrize.is_parametrized(module, name):
+        steps = [type(step) for step in module.parametrizations[name]]
+        is_normed = steps == [parametrizations._WeightNorm]
+        return f"{subject.variable}.parametrizations[{name!r}].original1" if is_normed else None
+    hooks = module._forward_pre_hooks.values()
+    is_normed = any(isinstance(hook, WeightNorm) and hook.name == name for hook in hooks)
+    return f"{subject.variable}.{name}_v" if is_normed else None
 
 
 class Parent:

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from atrous._fuse.graph import Graph, Kind, Node
 
 _VIEWS = {Kind.TRIM, Kind.CONTIGUOUS}
-_MAKE_A_TENSOR = {Kind.CONV, Kind.NORM, Kind.ACTIVATION, Kind.ADD, Kind.PAD}
+_BEFORE = {Kind.NORM, Kind.ACTIVATION, Kind.PAD}
+_MAKE_A_TENSOR = {*_BEFORE, Kind.CONV, Kind.ADD}
 
 
 @dataclass
@@ -60,6 +61,10 @@ def find_blocks(graph: Graph) -> list[Block]:
         matcher.grow_backwards(block)
     for block in reversed(blocks):
         matcher.grow_forwards(block)
+    fused = {node for block in blocks for node in block.nodes}
+    for block in blocks:
+        if block.x.kind in _BEFORE and len(block.x.users) > 1 and block.x not in fused:
+            block.notes.append("the step before it is also used elsewhere")
     return blocks
 
 
@@ -73,10 +78,7 @@ class _Matcher:
         while block.norm is None:
             node = block.x
             is_pre = node.kind is Kind.ACTIVATION and block.pre is None
-            if not (is_pre or node.kind in (Kind.NORM, Kind.PAD)):
-                return
-            if len(node.users) != 1:
-                block.notes.append("the step before it is also used elsewhere")
+            if not (is_pre or node.kind in (Kind.NORM, Kind.PAD)) or len(node.users) != 1:
                 return
             if not self._take(block, node, [node, *block.nodes]):
                 return

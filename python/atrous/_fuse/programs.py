@@ -1,7 +1,6 @@
 """Turns a module's forward into programs, and keeps those that a module has needed."""
 
 import sys
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,8 +9,9 @@ from torch import nn
 
 from atrous._fuse.codegen import AS_WRITTEN, MISS, Program, generate
 from atrous._fuse.graph import Node, UntraceableError
+from atrous._fuse.guards import is_constant
 from atrous._fuse.patterns import Block, find_blocks
-from atrous._fuse.tracer import Tracer
+from atrous._fuse.tracer import PLACEHOLDER, Tracer
 
 _MOST_PROGRAMS = 8
 # A trace takes as long as many calls. So that a forward whose attributes change all the time
@@ -48,22 +48,13 @@ def analyse(module: nn.Module, base: type, call: Call) -> Analysis:
     return Analysis(tracer, find_blocks(tracer.graph), None)
 
 
-def map_tensors(function: Callable[[torch.Tensor], Any], value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return function(value)
-    if type(value) in (tuple, list):
-        return type(value)([map_tensors(function, item) for item in value])
-    if type(value) is dict:
-        return {key: map_tensors(function, item) for key, item in value.items()}
-    return value
-
-
 class Programs:
     """One module's programs. They hold nothing of the module, so its replicas share them."""
 
     def __init__(self) -> None:
         self._programs: list[Program] = []
         self._credit = _MOST_CREDIT
+        self.tag = torch.empty(0, device="cpu")  # Identifies the module to torch.compile.
         self.latest_call: Call | None = None  # The last one traced, with empty tensors.
 
     def __reduce__(self) -> tuple[type["Programs"], tuple[()]]:
@@ -94,7 +85,7 @@ class Programs:
     def _trace(self, module: nn.Module, base: type, call: Call) -> Program:
         program = analyse(module, base, call).program()
         self._prefer(program)
-        self.latest_call = map_tensors(_outline, call)
+        self.latest_call = _outline(call)
         return program
 
     def _prefer(self, program: Program) -> None:
@@ -103,9 +94,14 @@ class Programs:
         self._programs = [program, *others][:_MOST_PROGRAMS]
 
 
-def _outline(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor like `tensor` that holds no memory."""
-    shape = () if tensor.is_nested else [size if type(size) is int else 1 for size in tensor.shape]
-    return torch.empty(
-        shape, device="meta", dtype=torch.float32 if tensor.is_quantized else tensor.dtype
-    )
+def _outline(value: Any) -> Any:
+    """Arguments like `value` that keep no memory alive."""
+    if type(value) in (tuple, list):
+        return type(value)(map(_outline, value))
+    if type(value) is dict:
+        return {key: _outline(item) for key, item in value.items()}
+    if type(value) in (torch.Tensor, nn.Parameter) and not (value.is_nested or value.is_quantized):
+        return torch.empty(value.shape, dtype=value.dtype, device="meta")
+    if isinstance(value, torch.Tensor):
+        return PLACEHOLDER
+    return value if is_constant(value) else object()

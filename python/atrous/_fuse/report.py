@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.nn import functional
 
 from atrous import _backends, _native
 from atrous._fuse.graph import Node
@@ -72,7 +73,8 @@ def _join(*parts: str) -> str:
     return ".".join(filter(None, parts))
 
 
-def _visit(module: Any, path: str, findings: _Findings) -> None:
+def _visit(module: Any, path: str, findings: _Findings, caller: str | None = None) -> None:
+    """`caller` is the nearest enclosing module whose forward runs as written."""
     if isinstance(module, DilatedResidualBlock):
         findings.fused.append((path, "DilatedResidualBlock"))
         return
@@ -87,24 +89,32 @@ def _visit(module: Any, path: str, findings: _Findings) -> None:
         reason = analysis.obstacle
     if is_fused(module) or (not path and why_never_fused(module) is None):
         findings.as_written.append((path, reason))
+        caller = path or "the model"
+    elif caller is not None:
+        reason = f"{caller} runs as written"
     if isinstance(module, nn.Conv1d):
         findings.stock.append((path, reason))
     for name, child in module.named_children():
-        _visit(child, _join(path, name), findings)
+        _visit(child, _join(path, name), findings, caller)
 
 
 def _visit_traced(
     module: nn.Module, path: str, blocks: list[Block], refused: list[Node], findings: _Findings
 ) -> None:
-    findings.fused += [(_join(path, block.conv.module), _describe(block)) for block in blocks]
-    findings.stock += [(_join(path, node.module), str(node.obstacle)) for node in refused]
-    called = {node.module for node in (*(block.conv for block in blocks), *refused)}
-    own_blocks: set[nn.Module] = set()
+    rows = [(findings.fused, block.conv, _describe(block)) for block in blocks]
+    rows += [(findings.stock, node, str(node.obstacle)) for node in refused]
+    paths = dict(module.named_modules(remove_duplicate=False))
+    listed: set[nn.Module | None] = set()
+    for section, node, text in rows:
+        layer = paths.get(node.module)
+        if layer not in listed or not isinstance(layer, nn.Conv1d):
+            section.append((_join(path, node.module), text))
+        listed.add(layer)
     for name, child in module.named_modules():
         if isinstance(child, DilatedResidualBlock):
             _visit(child, _join(path, name), findings)
-            own_blocks.add(child.conv)
-        elif isinstance(child, nn.Conv1d) and name not in called and child not in own_blocks:
+            listed.add(child.conv)
+        elif isinstance(child, nn.Conv1d) and child not in listed:
             findings.stock.append((_join(path, name), "the forward doesn't call it"))
 
 
@@ -137,4 +147,11 @@ def _describe(block: Block) -> str:
         "add" if block.add else None,
         _activation(block.post),
     )
-    return "; ".join([", ".join(filter(None, steps)), *block.notes])
+    notes = list(block.notes)
+    if block.x.target is functional.pad and (mode := _padding_mode(block.x)) != "constant":
+        notes.append(f"{mode} padding runs separately, in PyTorch")
+    return "; ".join([", ".join(filter(None, steps)), *notes])
+
+
+def _padding_mode(pad: Node) -> str:
+    return str(pad.args[2] if len(pad.args) > 2 else pad.kwargs.get("mode", "constant"))

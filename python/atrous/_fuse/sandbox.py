@@ -46,14 +46,14 @@ def _objection(code: CodeType, outer_variables: tuple[str, ...]) -> str | None:
 
 def _tests_a_singleton(left: dis.Instruction, right: dis.Instruction) -> bool:
     # No stand-in takes the place of None, or of a Boolean attribute.
-    if right.opname not in ("LOAD_CONST", "LOAD_COMMON_CONSTANT"):
-        return False
-    return right.argval is None or left.opname == "LOAD_ATTR"
+    if right.opname == "LOAD_COMMON_CONSTANT":  # Python 3.14's own test for `tuple`, `any`, `all`.
+        return True
+    return right.opname == "LOAD_CONST" and (right.argval is None or left.opname == "LOAD_ATTR")
 
 
 class _Globals(dict[str, Any]):
     def __init__(self, tracer: "Tracer", real: dict[str, Any]) -> None:
-        super().__init__()
+        super().__init__(__builtins__={})
         self._tracer = tracer
         self._real = tracer.guards.constant(real)
 

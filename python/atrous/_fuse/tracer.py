@@ -115,10 +115,10 @@ class Tracer(Recorder):
             if not is_constant(tuple(value)):
                 return Object(subject)
             guards.require(f"list({name}) == {guards.render(list(value))}")
-            copy = {
-                key: self.wrap(f"{name}[{guards.constant(key)}]", subject.child_label(key))
+            copy = type(value)(
+                (key, self.wrap(f"{name}[{guards.constant(key)}]", subject.child_label(key)))
                 for key in value
-            }
+            )
         else:
             guards.require(f"len({name}) == {len(value)}")
             items = (self.wrap(f"{name}[{i}]", subject.child_label(i)) for i in range(len(value)))

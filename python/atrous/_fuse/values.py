@@ -17,7 +17,7 @@ from atrous._fuse.guards import Guards, is_constant, is_numpy
 _CONVERSIONS = {"bfloat16", "bool", "cpu", "cuda", "double", "float", "half", "int", "long"}
 _SIZE_METHODS = {"size", "dim", "ndimension", "numel"}
 _SIZE_ATTRIBUTES = {"shape", "ndim", "dtype", "device"}
-_FLAGS = {"is_cuda", "is_cpu", "requires_grad"}
+_FLAGS = {"is_cuda", "is_cpu"}
 _TENSOR_KINDS = {Kind.CONV, Kind.NORM, Kind.ACTIVATION, Kind.PAD, Kind.TRIM, Kind.CONTIGUOUS}
 
 
@@ -153,7 +153,7 @@ class Value:
         return self._pin("int")
 
     def __len__(self) -> int:
-        return self._pin("len")
+        return int(self.shape[0]) if self._node.is_tensor else self._pin("len")
 
     def _pin(self, function: str) -> int:
         expression = f"{function}({self._recorder.probe(self._node)})"
@@ -162,6 +162,9 @@ class Value:
         return value
 
     def __iter__(self) -> Iterator[Any]:
+        if self._node.kind is Kind.SIZE and self._node.probe:
+            shape: Any = self
+            return iter([shape[i] for i in range(len(self))])
         # Only `a, b = value` says how many items there are.
         frame = sys._getframe(1)
         step = next(i for i in dis.get_instructions(frame.f_code) if i.offset >= frame.f_lasti)
