@@ -1,5 +1,6 @@
 #pragma once
 
+#include <concepts>
 #include <cstdint>
 
 #include "atrous/problem.hpp"
@@ -17,7 +18,8 @@ struct BasicSignal {
   static constexpr BasicSignal dense(Void* data, std::int64_t channels, std::int64_t length) {
     return {data, channels * length, length};
   }
-  constexpr operator BasicSignal<const void>() const {
+  template <std::same_as<const void> Const>
+  constexpr operator BasicSignal<Const>() const {
     return {data, batch_stride, channel_stride};
   }
 };
@@ -30,7 +32,10 @@ struct BasicArray {
   Void* data = nullptr;
   DataType type = DataType::f32;
 
-  constexpr operator BasicArray<const void>() const { return {data, type}; }
+  template <std::same_as<const void> Const>
+  constexpr operator BasicArray<Const>() const {
+    return {data, type};
+  }
 };
 using Array = BasicArray<const void>;
 using MutableArray = BasicArray<void>;

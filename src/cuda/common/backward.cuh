@@ -1,0 +1,138 @@
+// The convolution's gradients: which kernels run, in what order, on what workspace.
+#pragma once
+
+#include "cuda/common/conv_kernel.cuh"
+#include "cuda/common/elementwise.cuh"
+#include "cuda/common/finishers.cuh"
+#include "cuda/common/prepare.cuh"
+#include "cuda/common/reductions.cuh"
+#include "cuda/common/weight_gradient_kernel.cuh"
+#include "kernels.hpp"
+
+namespace atrous::cuda {
+
+/// The input's and the weights' gradients run one after the other, and share the workspace.
+struct BackwardPlan {
+  plan::Machine machine;
+  bool wants_norm_sums;
+  bool runs_input_gradient;
+  plan::ConvPlan input{};
+  plan::WeightGradientPlan weights{};
+  int stretches = 0;
+
+  Words* packed_weights = nullptr;
+  float2* norm_sums = nullptr;
+  float* mean_gradients = nullptr;
+  float* partials = nullptr;
+  double2* dy_moments = nullptr;
+  std::size_t bytes = 0;
+
+  BackwardPlan(const Problem& problem, const ConvGradientArgs& args, const plan::Machine& gpu)
+      : machine(gpu),
+        wants_norm_sums(args.dgamma.data != nullptr || args.dbeta.data != nullptr ||
+                        (problem.norm == Norm::batch && args.dx.data != nullptr)),
+        runs_input_gradient(wants_norm_sums || args.dx.data != nullptr) {
+    if (runs_input_gradient) input = plan::plan_conv(plan::input_gradient_shape(problem), machine);
+    if (args.dweight.data != nullptr) {
+      weights = plan::plan_weight_gradient(plan::forward_shape(problem), machine);
+    }
+  }
+
+  void lay_out(const Problem& problem, void* base) {
+    WorkspaceCarver first(base);
+    if (runs_input_gradient) {
+      packed_weights =
+          first.take<Words>(plan::max_packed_chunks(plan::input_gradient_shape(problem)));
+    }
+    if (wants_norm_sums) {
+      stretches = static_cast<int>(
+          problem.batch * plan::pieces_per_row(plan::input_gradient_shape(problem), input));
+      norm_sums = first.take<float2>(problem.in_channels * stretches);
+      mean_gradients = first.take<float>(2 * problem.in_channels);
+    }
+    WorkspaceCarver second(base);
+    partials = second.take<float>(weights.splits * weights.partial_floats);
+    dy_moments = take_partial_moments(second, problem.out_channels);
+    bytes = std::max(first.used(), second.used());
+  }
+};
+
+template <class Arch, class T>
+void add_statistics_gradient(const Problem& problem, const StatisticsGradientArgs& args,
+                             const Context& context) {
+  launch_elementwise<Arch, T>(input_extent(problem),
+                              StatisticsGradient{args.saved_norm, args.mean_gradients,
+                                                 static_cast<int>(problem.in_channels)},
+                              args.x, args.dx, args.dx, context);
+}
+
+template <class Arch, class T>
+void run_input_gradient(const Problem& problem, const ConvGradientArgs& args,
+                        const BackwardPlan& plan, const Context& context) {
+  const plan::ConvShape shape = plan::input_gradient_shape(problem);
+  const bool wants_dx = args.dx.data != nullptr;
+  const MutableSignal like_x{const_cast<void*>(args.x.data), args.x.batch_stride,
+                             args.x.channel_stride};
+  launch_prepare<Arch, T>({shape, plan.input, args.weight, true, plan.packed_weights}, {}, context);
+  launch_conv<Arch, T>({shape, plan.input, args.dy, {}, plan.packed_weights},
+                       GradientFinisher<T>{.output = wants_dx ? args.dx : like_x,
+                                           .sides = {args.x, args.dx_addend},
+                                           .norm = args.saved_norm,
+                                           .slope = problem.pre.slope,
+                                           .wants_output = wants_dx,
+                                           .sums = plan.norm_sums,
+                                           .stretches = plan.stretches},
+                       plan.machine, context);
+  if (!plan.wants_norm_sums) return;
+  launch<Arch, sum_norm_gradient_kernel<Arch>>(
+      {problem.in_channels, 32 * reduction_warps}, context,
+      NormSumParams{plan.norm_sums, plan.stretches, shape.out_channels,
+                    problem.batch * problem.length, args.saved_norm, args.dgamma, args.dbeta,
+                    plan.mean_gradients});
+  if (problem.norm == Norm::batch && wants_dx) {
+    add_statistics_gradient<Arch, T>(
+        problem, {args.x, args.saved_norm, plan.mean_gradients, args.dx}, context);
+  }
+}
+
+template <class Arch, class T>
+void run_weight_gradient(const Problem& problem, const ConvGradientArgs& args,
+                         const BackwardPlan& plan, const Context& context) {
+  const plan::ConvShape shape = plan::forward_shape(problem);
+  launch_weight_gradient<Arch, T>({shape,
+                                   plan.weights,
+                                   args.x,
+                                   args.dy,
+                                   {args.saved_norm, problem.pre.slope},
+                                   args.dbias.data != nullptr,
+                                   plan.partials,
+                                   Divisor(static_cast<int>(plan.weights.length_stages))},
+                                  context);
+  launch_sum_weight_gradient<Arch>({shape, plan.weights, plan.partials, args.dweight, args.dbias},
+                                   context);
+}
+
+/// Writes each channel's moments, or its sum.
+template <class Arch, class T>
+void run_moments(const Extent& extent, Signal signal, double2* partial_sums, double* moments,
+                 MutableArray totals, const Context& context) {
+  const PartialMoments partial =
+      launch_statistics<Arch, T>(extent, signal, partial_sums, nullptr, context);
+  launch<Arch, sum_moments_kernel<Arch>>(
+      {extent.channels, 32}, context,
+      MomentSumParams{partial, static_cast<int>(extent.channels), moments, totals});
+}
+
+template <class Arch, class T>
+void run_conv_gradients(const Problem& problem, const ConvGradientArgs& args,
+                        const BackwardPlan& plan, const Context& context) {
+  if (plan.runs_input_gradient) run_input_gradient<Arch, T>(problem, args, plan, context);
+  if (args.dweight.data != nullptr) {
+    run_weight_gradient<Arch, T>(problem, args, plan, context);
+  } else if (args.dbias.data != nullptr) {
+    run_moments<Arch, T>(output_extent(problem), args.dy, plan.dy_moments, nullptr, args.dbias,
+                         context);
+  }
+}
+
+}  // namespace atrous::cuda

@@ -1,0 +1,67 @@
+// The ring of shared-memory slots between a block's producer and consumer warps.
+#pragma once
+
+#include "cuda/common/element.cuh"
+
+namespace atrous::cuda {
+
+inline constexpr int ring_threads = 32 * (plan::consumer_warps + plan::producer_warps);
+
+/// A warp's place in the ring. Shared memory holds the barriers, the slots, then anything else.
+class Ring {
+ public:
+  __device__ Ring(int slots, int slot_bytes) : slots_(slots), slot_bytes_(slot_bytes) {
+    extern __shared__ __align__(128) std::byte shared[];
+    base_ = static_cast<SharedAddress>(__cvta_generic_to_shared(shared));
+  }
+
+  /// Called by the whole block.
+  __device__ void initialize(int producers_per_slot) const {
+    if (const int slot = static_cast<int>(threadIdx.x); slot < slots_) {
+      ptx::barrier_init(full_barrier(slot), producers_per_slot);
+      ptx::barrier_init(empty_barrier(slot), plan::consumer_warps);
+      ptx::fence_async_proxy();
+    }
+    __syncthreads();
+  }
+
+  __device__ void advance() {
+    if (++slot_ == slots_) {
+      slot_ = 0;
+      go_round();
+    }
+  }
+  __device__ void go_to(int slot) { slot_ = slot; }
+  __device__ void go_round() { parity_ ^= 1; }
+
+  __device__ int slot() const { return slot_; }
+  __device__ SharedAddress data() const { return data(slot_); }
+  __device__ SharedAddress end() const { return data(slots_); }
+  __device__ SharedAddress full_barrier() const { return full_barrier(slot_); }
+
+  __device__ void await_empty() const { ptx::barrier_wait(empty_barrier(slot_), parity_ ^ 1); }
+  __device__ void await_full() const { ptx::barrier_wait(full_barrier(), parity_); }
+
+  __device__ void mark_full() const {
+    ptx::fence_async_proxy();
+    ptx::barrier_arrive(full_barrier());
+  }
+  __device__ void mark_empty(int slot) const { ptx::barrier_arrive(empty_barrier(slot)); }
+
+ private:
+  __device__ SharedAddress full_barrier(int slot) const { return base_ + 8 * slot; }
+  __device__ SharedAddress empty_barrier(int slot) const {
+    return full_barrier(plan::max_slots + slot);
+  }
+  __device__ SharedAddress data(int slot) const {
+    return base_ + plan::barrier_bytes + slot * slot_bytes_;
+  }
+
+  SharedAddress base_;
+  int slots_;
+  int slot_bytes_;
+  int slot_ = 0;
+  int parity_ = 0;
+};
+
+}  // namespace atrous::cuda

@@ -1,0 +1,97 @@
+// One warp stages one band of dy: it requests the raw rows and, once they have landed, aligns and
+// rounds them in place. See plan/layout.hpp.
+#pragma once
+
+#include "cuda/common/window.cuh"
+
+namespace atrous::cuda {
+
+template <class T>
+__device__ void request_band(const Window<T>& window, int first_channel, SharedAddress band) {
+  window.template request<plan::band_channels>(first_channel, band);
+}
+
+/// The chunk that starts `shift` elements into `first` and runs on into `second`.
+template <class T>
+__device__ Words shift_chunk(const Words& first, const Words& second, int shift) {
+  const int bytes = shift * element_bytes<T>;
+  std::uint32_t words[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) words[i] = i < 4 ? first.at[i] : second.at[i - 4];
+#pragma unroll
+  for (int i = 0; i < 6; ++i) words[i] = (bytes & 8) != 0 ? words[i + 2] : words[i];
+#pragma unroll
+  for (int i = 0; i < 5; ++i) words[i] = (bytes & 4) != 0 ? words[i + 1] : words[i];
+  Words chunk;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    chunk.at[i] = sizeof(T) == 4 ? words[i] : __funnelshift_r(words[i], words[i + 1], bytes * 8);
+  }
+  return chunk;
+}
+
+template <class T>
+__device__ void keep_first(Words& chunk, int count) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    const int bytes = count * element_bytes<T> - 4 * i;
+    chunk.at[i] = bytes >= 4 ? chunk.at[i] : bytes == 2 ? chunk.at[i] & 0xffffU : 0;
+  }
+}
+
+/// Zeros follow the window's end, up to a multiple of 8 chunks. The whole warp's copies must have
+/// landed. If asked to, returns a quarter of the sum of channel `lane % 8`.
+template <class T, bool Split>
+__device__ float finish_band(const Window<T>& window, int first_channel, Part part, bool wants_sum,
+                             SharedAddress band) {
+  if (window.is_empty(first_channel)) return 0;  // No result is kept from these columns.
+  constexpr int width = chunk_elements<T>;
+  const int channel = lane_index() % 8;
+  const int lane_chunk = lane_index() / 8;
+  const int shift = window.shift(first_channel + channel);
+  const bool is_aligned = window.has_one_shift() && shift == 0;
+  const int phase = window.phase(first_channel + channel);
+  Words raw[2][2];  // Two chunks, each with the one that follows it.
+  const auto read = [&](SharedAddress group) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i >= 2 && is_aligned) break;
+      raw[i % 2][i / 2] =
+          ptx::load_shared_chunk(group + plan::raw_offset(plan::band_channels, channel, phase,
+                                                          lane_chunk + i % 2 * 4 + i / 2));
+    }
+  };
+  read(band);
+  float sum = 0;
+#pragma unroll 1
+  for (int left = window.end; left > 0; left -= 8 * width, band += plan::band_offset(0, 8)) {
+    Words chunks[2] = {raw[0][0], raw[1][0]};
+    if (!is_aligned) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) chunks[i] = shift_chunk<T>(raw[i][0], raw[i][1], shift);
+    }
+    if (left > 8 * width) read(band + plan::band_offset(0, 8));
+    if (left < 8 * width) {
+#pragma unroll
+      for (int i = 0; i < 2; ++i) keep_first<T>(chunks[i], left - (lane_chunk + 4 * i) * width);
+    }
+    if (wants_sum) {
+      float halves[2] = {};
+#pragma unroll
+      for (int i = 0; i < 2 * width; ++i) halves[i % 2] += element_of<T>(chunks[i % 2], i / 2);
+      sum += halves[0] + halves[1];
+    }
+    __syncwarp();
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      if constexpr (sizeof(T) == 4) {
+        chunks[i] = make_chunk<T>(
+            [&](int e) { return tf32_operand<Split>(element_of<T>(chunks[i], e), part); });
+      }
+      ptx::store_shared_chunk(band + plan::band_offset(channel, lane_chunk + 4 * i), chunks[i]);
+    }
+  }
+  return sum;
+}
+
+}  // namespace atrous::cuda

@@ -1,0 +1,217 @@
+// One warp stages one plane: it requests the raw rows and, once they have landed, normalises,
+// activates and transposes them in place. See plan/layout.hpp.
+#pragma once
+
+#include "cuda/common/window.cuh"
+
+namespace atrous::cuda {
+
+/// What happens to x on its way to the tensor cores.
+struct Prologue {
+  const ChannelNorm* norm = nullptr;
+  float slope = 1;
+};
+
+template <class T>
+__device__ void request_plane(const Window<T>& window, int first_channel, SharedAddress plane) {
+  window.template request<chunk_elements<T>>(first_channel, plane);
+}
+
+/// The plane's norms travel in its lead, which is not written until they have been read.
+template <class T>
+__device__ void request_norms(const Prologue& prologue, int first_channel, int channels,
+                              SharedAddress plane) {
+  if (lane_index() >= chunk_elements<T>) return;
+  const SharedAddress to = plane - plan::plane_lead_bytes + lane_index() * plan::chunk_bytes;
+  const int channel = first_channel + lane_index();
+  if (prologue.norm != nullptr && channel < channels) {
+    ptx::copy_async(to, prologue.norm + channel);
+  } else {
+    ptx::store_shared_chunk(to, {{0, __float_as_uint(1), 0, 0}});
+  }
+}
+
+template <class T>
+__device__ Normalizer<T> staged_norm(SharedAddress plane, int channel) {
+  return Normalizer<T>(
+      ptx::load_shared_chunk(plane - plan::plane_lead_bytes + channel * plan::chunk_bytes));
+}
+
+enum class Transform : std::uint8_t { copy, relu, leaky };
+
+/// 16-bit types: a lane holds pairs of positions of one channel, and the store undoes its shift.
+template <class T, bool AsMatrices>
+class PairTransposer {
+ public:
+  __device__ PairTransposer(const Window<T>& window, int first_channel, SharedAddress plane)
+      : normalize_(staged_norm<T>(plane, lane_index() / 4)) {
+    const int phase = window.phase(first_channel + lane_index() % 8);
+#pragma unroll
+    for (int odd = 0; odd < 2; ++odd) {
+      read_[odd] = plan::raw_offset(8, lane_index() % 8, phase, 4 * odd + lane_index() / 8) -
+                   odd * plan::block_bytes;
+    }
+    const int channel = lane_index() / 4;
+    if constexpr (AsMatrices) {
+      write_ = (lane_index() - window.shift(0)) * plan::chunk_bytes;
+    } else {
+      // Two channels share each word, so they must write rows of different parity to miss each
+      // other's banks.
+      swaps_ = window.has_odd_stride() ? 0 : channel % 2;
+      const int row = lane_index() % 4 * 2 - window.shift(first_channel + channel);
+      write_ = row * plan::chunk_bytes + 2 * channel;
+    }
+  }
+
+  /// How far raw elements lie beyond their rows, at most.
+  __device__ static int reach(const Window<T>& window) { return AsMatrices ? window.shift(0) : 7; }
+
+  __device__ Words read(SharedAddress at, int block) const {
+    return ptx::load_matrices<false>(at + read_[block % 2]);
+  }
+
+  template <Transform Kind>
+  __device__ void write(SharedAddress at, Words pairs, float slope) const {
+#pragma unroll
+    for (std::uint32_t& pair : pairs.at) {
+      const float low = normalize_(element_of<T>(pair, 0));
+      const float high = normalize_(element_of<T>(pair, 1));
+      if (Kind == Transform::relu) pair = ptx::pack<T, true>(low, high);
+      if (Kind == Transform::leaky) pair = ptx::pack<T>(leaky(low, slope), leaky(high, slope));
+    }
+    if constexpr (AsMatrices) {
+      ptx::store_matrices<true>(at + write_, pairs);
+    } else {
+      const SharedAddress first = at + write_ + swaps_ * plan::chunk_bytes;
+      const SharedAddress second = at + write_ + (1 - swaps_) * plan::chunk_bytes;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        ptx::store_shared<2>(first + i * 8 * plan::chunk_bytes, pairs.at[i] >> 16 * swaps_);
+        ptx::store_shared<2>(second + i * 8 * plan::chunk_bytes, pairs.at[i] >> (16 - 16 * swaps_));
+      }
+    }
+  }
+
+ private:
+  Normalizer<T> normalize_;
+  int read_[2];
+  int write_;
+  int swaps_ = 0;
+};
+
+/// fp32: a lane holds all four channels of one position, and the load undoes their shifts.
+template <bool Split>
+class WordTransposer {
+ public:
+  __device__ WordTransposer(const Window<float>& window, int first_channel, SharedAddress plane,
+                            Part part, int skew)
+      : part_(part), write_(lane_index() * plan::chunk_bytes - skew) {
+#pragma unroll
+    for (int c = 0; c < 4; ++c) {
+      normalize_[c] = staged_norm<float>(plane, c);
+      const unsigned byte = 4 * lane_index() + window.line_offset(first_channel + c);
+      read_[c] = plan::raw_offset(4, c, 0, 0) + byte / plan::line_bytes * plan::block_bytes +
+                 byte % plan::line_bytes;
+    }
+  }
+
+  __device__ static int reach(const Window<float>& /*window*/) { return 0; }
+
+  __device__ Words read(SharedAddress at, int /*block*/) const {
+    Words values;
+#pragma unroll
+    for (int c = 0; c < 4; ++c) values.at[c] = ptx::load_shared<4>(at + read_[c]);
+    return values;
+  }
+
+  template <Transform Kind>
+  __device__ void write(SharedAddress at, const Words& values, float slope) const {
+    ptx::store_shared_chunk(at + write_, make_chunk<float>([&](int c) {
+                              const float x = element_of<float>(values, c);
+                              if (Kind == Transform::copy) return tf32_operand<Split>(x, part_);
+                              const float z = normalize_[c](x);
+                              if (Kind == Transform::leaky)
+                                return tf32_operand<Split>(leaky(z, slope), part_);
+                              return Split ? split_part(ptx::relu(z), part_)
+                                           : ptx::round_to_tf32<true>(z);
+                            }));
+  }
+
+ private:
+  Normalizer<float> normalize_[4];
+  Part part_;
+  int write_;
+  int read_[4];
+};
+
+/// Upwards, because a block's raw data is read before or with the writes that cover it. Reads may
+/// run past the plane, but nothing comes of them.
+template <Transform Kind, class Transposer>
+__device__ void transpose_blocks(const Transposer& transposer, SharedAddress plane, int block,
+                                 int end_block, float slope) {
+  constexpr int batch = 4;
+  Words raw[batch];
+  SharedAddress at = plane + block * plan::block_bytes;
+#pragma unroll
+  for (int b = 0; b < batch; ++b) raw[b] = transposer.read(at + b * plan::block_bytes, b);
+#pragma unroll 1
+  for (; block + batch < end_block; block += batch, at += batch * plan::block_bytes) {
+    __syncwarp();
+#pragma unroll
+    for (int b = 0; b < batch; ++b) {
+      transposer.template write<Kind>(at + b * plan::block_bytes, raw[b], slope);
+      raw[b] = transposer.read(at + (b + batch) * plan::block_bytes, b);
+    }
+  }
+  __syncwarp();
+#pragma unroll
+  for (int b = 0; b < batch; ++b) {
+    if (b > 0 && block + b >= end_block) break;
+    transposer.template write<Kind>(at + b * plan::block_bytes, raw[b], slope);
+  }
+}
+
+template <class T, class Transposer>
+__device__ void transpose_plane(const Transposer& transposer, const Window<T>& window,
+                                const Prologue& prologue, SharedAddress plane) {
+  const int begin = window.begin >> 6 << 1;  // Even, as a raw group may span two blocks.
+  const int end = (window.end + Transposer::reach(window) + 31) >> 5;
+  if (prologue.slope == 0) {
+    transpose_blocks<Transform::relu>(transposer, plane, begin, end, 0);
+  } else if (prologue.slope != 1 || prologue.norm != nullptr) {
+    transpose_blocks<Transform::leaky>(transposer, plane, begin, end, prologue.slope);
+  } else {
+    transpose_blocks<Transform::copy>(transposer, plane, begin, end, 1);
+  }
+}
+
+__device__ inline void zero_rows(SharedAddress plane, int begin, int end) {
+#pragma unroll 1
+  for (int row = begin + lane_index(); row < end; row += 32) {
+    ptx::store_shared_chunk(plane + row * plan::chunk_bytes, {});
+  }
+}
+
+/// The whole warp's copies must have landed. An fp32 plane can end up `skew` bytes early.
+template <class T, bool Split>
+__device__ void finish_plane(const Window<T>& window, const Prologue& prologue, int first_channel,
+                             Part part, SharedAddress plane, int skew = 0) {
+  if (window.is_empty(first_channel)) return zero_rows(plane - skew, 0, window.rows);
+  if constexpr (sizeof(T) == 4) {
+    transpose_plane(WordTransposer<Split>(window, first_channel, plane, part, skew), window,
+                    prologue, plane);
+  } else if (ptx::has_store_matrices && window.has_one_shift()) {
+    transpose_plane(PairTransposer<T, ptx::has_store_matrices>(window, first_channel, plane),
+                    window, prologue, plane);
+  } else {
+    transpose_plane(PairTransposer<T, false>(window, first_channel, plane), window, prologue,
+                    plane);
+  }
+  if (window.begin > 0 || window.end < window.rows) {  // The padding comes after the activation.
+    __syncwarp();
+    zero_rows(plane - skew, 0, window.begin);
+    zero_rows(plane - skew, window.end, window.rows);
+  }
+}
+
+}  // namespace atrous::cuda

@@ -1,0 +1,23 @@
+// Each back end compiles the shared kernels for its own instructions. The forward passes stand
+// alone, so that they can be built without the rest.
+#pragma once
+
+#include <cstddef>
+
+#include "atrous/atrous.hpp"
+
+namespace atrous {
+class Kernels;
+}
+
+namespace atrous::cuda::sm80 {
+std::size_t forward_workspace_bytes(const Problem& problem, const Context& context);
+void forward(const Problem& problem, const ForwardArgs& args, const Context& context);
+const Kernels& kernels();
+}  // namespace atrous::cuda::sm80
+
+namespace atrous::cuda::sm90 {
+std::size_t forward_workspace_bytes(const Problem& problem, const Context& context);
+void forward(const Problem& problem, const ForwardArgs& args, const Context& context);
+const Kernels& kernels();
+}  // namespace atrous::cuda::sm90

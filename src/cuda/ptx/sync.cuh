@@ -1,0 +1,66 @@
+// Barriers, fences and the ordering of kernels. Shared memory goes by 32-bit address throughout.
+#pragma once
+
+#include <cstdint>
+
+namespace atrous::cuda::ptx {
+
+using SharedAddress = std::uint32_t;
+
+__device__ inline void barrier_init(SharedAddress barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+/// One arrival for the whole warp, after all its lanes' accesses.
+__device__ inline void barrier_arrive(SharedAddress barrier) {
+  __syncwarp();
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "{.reg .pred one; elect.sync _|one, 0xffffffff; @one mbarrier.arrive.shared.b64 _, [%0];}" ::
+          "r"(barrier)
+      : "memory");
+#else
+  if (threadIdx.x % 32 != 0) return;
+  asm volatile("{.reg .b64 state; mbarrier.arrive.shared.b64 state, [%0];}" ::"r"(barrier)
+               : "memory");
+#endif
+}
+
+/// Waits for the end of the phase with this parity. On a new barrier, parity 1 has ended.
+__device__ inline void barrier_wait(SharedAddress barrier, int parity) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile(
+      "{.reg .pred done; AGAIN: mbarrier.try_wait.parity.shared.b64 done, [%0], %1, 0x989680;"
+      "@!done bra AGAIN;}" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+#else
+  asm volatile(
+      "{.reg .pred done; AGAIN: mbarrier.test_wait.parity.shared.b64 done, [%0], %1;"
+      "@!done nanosleep.u32 32; @!done bra AGAIN;}" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
+#endif
+}
+
+/// Orders this thread's shared-memory writes before wgmma's and the copy engine's accesses.
+__device__ inline void fence_async_proxy() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+#endif
+}
+
+/// On Hopper a kernel may start before its predecessor ends. This waits for that end.
+__device__ inline void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+__device__ inline void release_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
+}  // namespace atrous::cuda::ptx

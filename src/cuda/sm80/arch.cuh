@@ -1,0 +1,79 @@
+// What the shared kernels use from compute capability 8.0 on: mma.sync and cp.async.
+#pragma once
+
+#include "cuda/common/element.cuh"
+
+namespace atrous::cuda::sm80 {
+
+struct Arch {
+  static constexpr bool is_hopper = false;
+
+  template <int ConsumerRegisters>
+  __device__ static void become_consumer() {}
+  template <int ConsumerRegisters>
+  __device__ static void become_producer() {}
+
+  __device__ static void request_weights(SharedAddress to, const Words* from, int bytes,
+                                         SharedAddress /*full_barrier*/) {
+    for (int chunk = lane_index(); chunk * plan::chunk_bytes < bytes; chunk += 32) {
+      ptx::copy_async(to + chunk * plan::chunk_bytes, from + chunk);
+    }
+  }
+
+  struct Waits {
+    static constexpr bool is_asynchronous = false;
+    __device__ static void await_all_but_last() {}
+    template <class Sums>
+    __device__ static void await_all(Sums& /*sums*/) {}
+  };
+
+  /// sums += rows * columns. Eight columns are adjacent chunks, as in a wgmma descriptor.
+  template <class T, int Fragments, int Count>
+  __device__ static void multiply_fragments(float (&sums)[Fragments][Count],
+                                            const Words (&rows)[Fragments], SharedAddress columns,
+                                            int depth_stride, int eight_columns_stride) {
+    const int lane = lane_index();
+    columns += lane % 8 * plan::chunk_bytes + lane / 8 % 2 * depth_stride +
+               lane / 16 * eight_columns_stride;
+#pragma unroll
+    for (int block = 0; block < Count / 4; block += 2) {
+      const Words b = ptx::load_matrices<false>(columns + block * eight_columns_stride);
+#pragma unroll
+      for (int f = 0; f < Fragments; ++f) {
+        ptx::mma<T>(sums[f] + 4 * block, rows[f], b.at[0], b.at[1]);
+        ptx::mma<T>(sums[f] + 4 * block + 4, rows[f], b.at[2], b.at[3]);
+      }
+    }
+  }
+
+  /// A warp multiplies 32 rows of weights by `Columns` positions.
+  template <class T, int Columns>
+  struct ConvEngine : Waits {
+    static constexpr int warps = 1;
+    static constexpr int rows = 32;
+    static constexpr int fragments = 2;
+
+    __device__ static void multiply(float (&sums)[fragments][Columns / 2], SharedAddress weights,
+                                    int weights_plane_bytes, SharedAddress input,
+                                    int input_plane_bytes) {
+      weights += lane_index() % 16 * plan::chunk_bytes + lane_index() / 16 * weights_plane_bytes;
+      const Words fragment_rows[fragments] = {
+          ptx::load_matrices<false>(weights),
+          ptx::load_matrices<false>(weights + 16 * plan::chunk_bytes)};
+      multiply_fragments<T>(sums, fragment_rows, input, input_plane_bytes, 8 * plan::chunk_bytes);
+    }
+  };
+
+  /// A warp multiplies fragments of activations by the bands of dy.
+  template <class T>
+  struct GradientEngine : Waits {
+    template <int Fragments, int Count>
+    __device__ static void multiply(float (&sums)[Fragments][Count],
+                                    const Words (&activations)[Fragments], SharedAddress bands,
+                                    int band_bytes) {
+      multiply_fragments<T>(sums, activations, bands, plan::band_offset(0, 1), band_bytes);
+    }
+  };
+};
+
+}  // namespace atrous::cuda::sm80

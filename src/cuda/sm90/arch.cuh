@@ -1,0 +1,80 @@
+// What the shared kernels use on Hopper: wgmma, the copy engine and uneven register budgets.
+#pragma once
+
+#include "cuda/common/element.cuh"
+#include "cuda/ptx/wgmma.cuh"
+
+namespace atrous::cuda::sm90 {
+
+struct Arch {
+  static constexpr bool is_hopper = true;
+
+  template <int ConsumerRegisters>
+  __device__ static void become_consumer() {
+    ptx::grow_registers<ConsumerRegisters>();
+  }
+  template <int ConsumerRegisters>
+  __device__ static void become_producer() {
+    ptx::shrink_registers<256 - ConsumerRegisters>();
+  }
+
+  __device__ static void request_weights(SharedAddress to, const Words* from, int bytes,
+                                         SharedAddress full_barrier) {
+    if (lane_index() == 0) ptx::copy_bulk(to, from, bytes, full_barrier);
+  }
+
+  struct Waits {
+    static constexpr bool is_asynchronous = true;
+
+    __device__ static void await_all_but_last() { ptx::wgmma_wait<1>(); }
+
+    template <int Fragments, int Count>
+    __device__ static void await_all(float (&sums)[Fragments][Count]) {
+      ptx::wgmma_wait<0>();
+#pragma unroll
+      for (auto& fragment : sums) ptx::pin(fragment);
+    }
+  };
+
+  /// A warpgroup multiplies 64 rows of weights by `Columns` positions.
+  template <class T, int Columns>
+  struct ConvEngine : Waits {
+    static constexpr int warps = 4;
+    static constexpr int rows = 64;
+    static constexpr int fragments = 1;
+
+    __device__ static void multiply(float (&sums)[1][Columns / 2], SharedAddress weights,
+                                    int weights_plane_bytes, SharedAddress input,
+                                    int input_plane_bytes) {
+      // No one instruction may need more registers than the block starts with.
+      constexpr int width = Columns < 128 ? Columns : 128;
+      auto& parts = reinterpret_cast<float (&)[Columns / width][width / 2]>(sums);
+      const auto b = [&](int part) {
+        return ptx::matrix_descriptor(input + part * width * plan::chunk_bytes, input_plane_bytes,
+                                      128);
+      };
+      const std::uint64_t a = ptx::matrix_descriptor(weights, weights_plane_bytes, 128);
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int i = 0; i < Columns / width; ++i) ptx::wgmma<T>(parts[i], a, b(i));
+      ptx::wgmma_commit();
+    }
+  };
+
+  /// A warp multiplies fragments of activations, from registers, by the bands of dy.
+  template <class T>
+  struct GradientEngine : Waits {
+    template <int Fragments, int Count>
+    __device__ static void multiply(float (&sums)[Fragments][Count],
+                                    const Words (&activations)[Fragments], SharedAddress bands,
+                                    int band_bytes) {
+      const std::uint64_t dy = ptx::matrix_descriptor(bands, plan::band_offset(0, 1), band_bytes);
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int f = 0; f < Fragments; ++f) ptx::wgmma<T>(sums[f], activations[f].at, dy);
+      ptx::wgmma_commit();
+    }
+  };
+};
+
+}  // namespace atrous::cuda::sm90

@@ -1,0 +1,15 @@
+#include "cuda/common/forward.cuh"
+#include "cuda/entry_points.hpp"
+#include "cuda/sm90/arch.cuh"
+
+namespace atrous::cuda::sm90 {
+
+std::size_t forward_workspace_bytes(const Problem& problem, const Context& /*context*/) {
+  return ForwardWorkspace(problem, nullptr).bytes;
+}
+
+void forward(const Problem& problem, const ForwardArgs& args, const Context& context) {
+  cuda::forward<Arch>(problem, args, context);
+}
+
+}  // namespace atrous::cuda::sm90

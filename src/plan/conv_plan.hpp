@@ -1,0 +1,179 @@
+// Tiling of the convolution kernel.
+//
+// A block's consumers are workers (2 warpgroups, or 8 warps), arranged in `row_workers` rows of
+// output channels by `column_workers` columns of positions. A tile's reduction is a series of
+// stages: 32 bytes of input channels by a group of steps. A step is one tap, or two when folded.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <limits>
+
+#include "atrous/context.hpp"
+#include "plan/layout.hpp"
+#include "plan/machine.hpp"
+
+namespace atrous::plan {
+
+inline constexpr int max_tile_rows = 128;
+
+struct ConvChoice {
+  int columns = 0;  ///< Accumulator columns of a worker.
+  int row_workers = 1;
+  /// 32 output channels fill 64 rows twice, for two neighbouring taps. The halves are added one
+  /// dilation apart, which costs that many columns.
+  bool folded = false;
+  int step_groups = 1;
+  int slot_limit = max_slots;
+};
+
+struct ConvPlan {
+  int columns;
+  int row_workers;
+  int column_workers;
+  bool folded;
+
+  int tile_rows;      ///< Rows of weights.
+  int tile_channels;  ///< Output channels.
+  int worker_length;  ///< Positions that a worker finishes.
+  int tile_length;
+  int channel_tiles;
+  std::int64_t length_tiles;
+  std::int64_t tiles;
+
+  int depth_steps;
+  int steps;
+  int steps_per_stage;
+  int step_groups;
+  int window_rows;
+
+  int plane_bytes;
+  int step_weight_bytes;
+  int slot_bytes;
+  int slots;  ///< Below 2 if the choice does not fit.
+  int buffer_bytes;
+  int shared_bytes;
+};
+
+/// The first tap that a step reads. The first two steps of an odd folded kernel overlap, and share
+/// tap 1's weight: a zero weight instead would spread NaN.
+constexpr int first_tap(int step, int taps, bool folded) {
+  return folded && step > 0 ? 2 * step - taps % 2 : step;
+}
+
+constexpr int conv_steps(const ConvShape& shape, bool folded) {
+  return folded ? ceil_div(shape.taps, 2) : shape.taps;
+}
+
+constexpr ConvPlan make_conv_plan(const ConvShape& shape, const Machine& machine,
+                                  const ConvChoice& choice) {
+  ConvPlan plan{};
+  plan.columns = choice.columns;
+  plan.row_workers = choice.row_workers;
+  plan.column_workers = (machine.wgmma ? 2 : consumer_warps) / choice.row_workers;
+  plan.folded = choice.folded;
+
+  plan.tile_rows = choice.row_workers * (machine.wgmma ? 64 : 32);
+  plan.tile_channels = choice.folded ? plan.tile_rows / 2 : plan.tile_rows;
+  plan.worker_length = choice.columns - (choice.folded ? round_up(shape.dilation, 8) : 0);
+  plan.tile_length = plan.column_workers * plan.worker_length;
+  plan.channel_tiles = ceil_div(shape.out_channels, plan.tile_channels);
+  plan.length_tiles = ceil_div(shape.out_length, plan.tile_length);
+  plan.tiles = shape.batch * plan.length_tiles * plan.channel_tiles;
+
+  plan.depth_steps = ceil_div(shape.in_channels * shape.element_bytes, depth_bytes);
+  plan.steps = conv_steps(shape, choice.folded);
+  plan.steps_per_stage = ceil_div(plan.steps, choice.step_groups);
+  plan.step_groups = ceil_div(plan.steps, plan.steps_per_stage);
+  const int halo_taps = plan.step_groups == 1
+                            ? first_tap(plan.steps - 1, shape.taps, choice.folded)
+                            : (plan.steps_per_stage - 1) * (choice.folded ? 2 : 1);
+  const std::int64_t halo = std::int64_t{halo_taps} * shape.dilation;
+  if (halo > machine.shared_bytes || plan.steps_per_stage > machine.shared_bytes) return plan;
+  plan.window_rows = plan.tile_length - plan.worker_length + plan.columns + static_cast<int>(halo);
+
+  plan.plane_bytes = plane_bytes(shape.element_bytes, plan.window_rows);
+  plan.step_weight_bytes = plan.tile_rows * depth_bytes;
+  plan.slot_bytes = 2 * plan.plane_bytes + plan.steps_per_stage * plan.step_weight_bytes;
+  plan.buffer_bytes = 8 * std::max(piece_pitch(shape.element_bytes, choice.columns),
+                                   choice.folded ? fold_pitch(choice.columns) : 0);
+  const int fixed_bytes = barrier_bytes + consumer_warps * plan.buffer_bytes;
+  plan.slots = std::min(choice.slot_limit, (machine.shared_bytes - fixed_bytes) / plan.slot_bytes);
+  plan.shared_bytes = fixed_bytes + plan.slots * plan.slot_bytes;
+  return plan;
+}
+
+/// How many pieces the epilogue cuts a channel's row of one sample into.
+constexpr std::int64_t pieces_per_row(const ConvShape& shape, const ConvPlan& plan) {
+  return ceil_div(shape.out_length, plan.worker_length) * plan.columns * shape.element_bytes /
+         piece_bytes(shape.element_bytes, plan.columns);
+}
+
+/// A slot is refilled by warps of its own: one for each plane if there are enough.
+constexpr int warps_per_slot(int slots) { return 2 * slots <= producer_warps ? 2 : 1; }
+
+/// An estimate in clock cycles, good for ranking plans.
+constexpr float conv_cycles(const ConvShape& shape, const Machine& machine, const ConvPlan& plan) {
+  const auto rows = static_cast<float>(plan.window_rows);
+  const float steps = static_cast<float>(plan.steps) / static_cast<float>(plan.step_groups);
+  const auto columns = static_cast<float>(plan.columns);
+  const float multiply = steps * (machine.wgmma ? columns : 3 * columns);
+  const float weight_bytes = steps * static_cast<float>(plan.step_weight_bytes);
+  const float shared_traffic = steps * (columns / 2 + 32) + rows + weight_bytes / 128;
+  const float cache_traffic = (rows * depth_bytes + weight_bytes) / 28;
+  const float refill = 1800 + 5 * rows / static_cast<float>(warps_per_slot(plan.slots));
+  const float stage = std::max({multiply + 40, shared_traffic, cache_traffic,
+                                (refill + multiply) / static_cast<float>(plan.slots)});
+  const auto stages =
+      static_cast<float>(plan.depth_steps * shape.products) * static_cast<float>(plan.step_groups);
+  const float epilogue = 700 + 4 * columns * static_cast<float>(shape.element_bytes);
+  const auto waves = static_cast<float>(ceil_div(plan.tiles, machine.multiprocessors));
+  return refill + waves * (stages * stage + epilogue);
+}
+
+/// Calls `visit` with each plan that fits and has a kernel.
+template <class Visit>
+constexpr void for_each_conv_plan(const ConvShape& shape, const Machine& machine, Visit visit) {
+  const int widest = (machine.wgmma ? 256 : 64) / (shape.products == 1 ? 1 : 2);
+  const int narrowest = machine.wgmma && shape.products == 1 ? 64 : widest;
+  const int worker_rows = machine.wgmma ? 64 : 32;
+  const bool folded = machine.wgmma && shape.products == 1 && shape.out_channels <= 32 &&
+                      shape.taps > 1 && shape.dilation <= max_folded_dilation;
+  const int steps = conv_steps(shape, folded);
+  for (int columns = widest; columns >= narrowest; columns /= 2) {
+    for (int row_workers = 1; row_workers * worker_rows <= max_tile_rows; row_workers *= 2) {
+      if (row_workers > 1 && shape.out_channels <= row_workers * worker_rows / 2) break;
+      // Smaller stages repeat the halo but give more slots, so stop once there are enough.
+      for (int groups = 1;; groups = std::min(steps, groups + 1 + groups / 4)) {
+        const ConvPlan plan =
+            make_conv_plan(shape, machine, {columns, row_workers, folded, groups});
+        if (plan.slots >= 2) visit(plan);
+        if (plan.slots > producer_warps / 2 || groups == steps) break;
+      }
+    }
+  }
+}
+
+inline ConvPlan plan_conv(const ConvShape& shape, const Machine& machine) {
+  ConvPlan best{};
+  float fewest = std::numeric_limits<float>::infinity();
+  for_each_conv_plan(shape, machine, [&](const ConvPlan& plan) {
+    const float cycles = conv_cycles(shape, machine, plan);
+    if (cycles < fewest) {
+      fewest = cycles;
+      best = plan;
+    }
+  });
+  if (best.slots < 2) throw Error("the shared memory limit is too low for the convolution");
+  if (best.tiles > std::numeric_limits<int>::max() / 2) throw Error("the tensor is too large");
+  return best;
+}
+
+/// Packed weights are [channel tile][depth step][product][step][plane][row] chunks. This bound
+/// holds for every plan, so that sizing a workspace needs no planning.
+constexpr std::int64_t max_packed_chunks(const ConvShape& shape) {
+  return std::int64_t{round_up(shape.out_channels, max_tile_rows)} * shape.products * shape.taps *
+         2 * ceil_div(shape.in_channels * shape.element_bytes, depth_bytes);
+}
+
+}  // namespace atrous::plan

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+
+#include "atrous/problem.hpp"
+
+namespace atrous::plan {
+
+/// What the planners know of a GPU and the instructions to be used on it.
+struct Machine {
+  bool wgmma = false;
+  int multiprocessors = 0;
+  int shared_bytes = 0;
+};
+
+/// A bare convolution: the forward one, or the one that gives the input's gradient.
+struct ConvShape {
+  std::int64_t batch = 0;
+  int in_channels = 0;
+  int out_channels = 0;
+  std::int64_t in_length = 0;
+  std::int64_t out_length = 0;
+  int taps = 0;
+  int dilation = 0;
+  std::int64_t pad_left = 0;  ///< May be negative.
+  int element_bytes = 0;
+  int products = 1;  ///< 3 for fp32 accuracy: operands are split into two tf32 parts.
+};
+
+constexpr ConvShape forward_shape(const Problem& problem) {
+  return {.batch = problem.batch,
+          .in_channels = static_cast<int>(problem.in_channels),
+          .out_channels = static_cast<int>(problem.out_channels),
+          .in_length = problem.length,
+          .out_length = problem.output_length(),
+          .taps = static_cast<int>(problem.kernel_size),
+          .dilation = problem.kernel_size == 1 ? 1 : static_cast<int>(problem.dilation),
+          .pad_left = problem.pad_left,
+          .element_bytes = size_of(problem.type),
+          .products = problem.type == DataType::f32 && !problem.allow_tf32 ? 3 : 1};
+}
+
+/// dx is dy convolved with the flipped, transposed weights.
+constexpr ConvShape input_gradient_shape(const Problem& problem) {
+  const ConvShape forward = forward_shape(problem);
+  ConvShape shape = forward;
+  shape.in_channels = forward.out_channels;
+  shape.out_channels = forward.in_channels;
+  shape.in_length = forward.out_length;
+  shape.out_length = forward.in_length;
+  shape.pad_left = std::int64_t{forward.taps - 1} * forward.dilation - forward.pad_left;
+  return shape;
+}
+
+}  // namespace atrous::plan

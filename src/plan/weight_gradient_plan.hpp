@@ -1,0 +1,185 @@
+// Tiling of the weight-gradient kernel.
+//
+// The reduction runs over positions. A fragment is 16 input channels of one tap, and each consumer
+// warp multiplies a few fragments by `columns` channels of dy. A block owns one patch of the
+// weights and every `splits`-th stretch of positions; a second kernel adds the splits in order.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <cstdint>
+#include <limits>
+
+#include "atrous/context.hpp"
+#include "plan/layout.hpp"
+#include "plan/machine.hpp"
+
+namespace atrous::plan {
+
+inline constexpr int fragment_channels = 16;
+inline constexpr int max_gradient_slots = 4;
+
+struct WarpTile {
+  int columns;
+  int fragments;
+};
+
+/// The tiles that have kernels. Split operands need a second set of accumulators.
+template <bool Wgmma, bool Split>
+constexpr auto gradient_tiles() {
+  if constexpr (Split) {
+    return std::to_array<WarpTile>({{Wgmma ? 64 : 32, 2}});
+  } else if constexpr (Wgmma) {
+    return std::to_array<WarpTile>(
+        {{32, 1}, {32, 3}, {32, 6}, {64, 2}, {64, 3}, {96, 2}, {128, 2}});
+  } else {
+    return std::to_array<WarpTile>({{32, 3}, {64, 2}});
+  }
+}
+
+struct WeightGradientChoice {
+  WarpTile tile;
+  int patch_taps;
+  int patch_groups;  ///< Of `fragment_channels` input channels.
+  int stage_length;  ///< Positions: a multiple of 8 chunks.
+};
+
+struct WeightGradientPlan {
+  WarpTile tile;
+  int patch_taps;
+  int patch_groups;
+  int tap_patches;
+  int group_patches;
+  int column_patches;
+  std::int64_t patches;
+
+  int stage_length;
+  std::int64_t length_stages;
+  int splits;
+
+  int window_rows;
+  int planes;
+  int plane_bytes;
+  int band_bytes;
+  int slot_bytes;
+  int slots;  ///< Below 2 if the choice does not fit.
+  int shared_bytes;
+
+  /// A split's partial result is [tap * in_channels + channel, then the bias][padded columns].
+  int padded_columns;
+  std::int64_t partial_floats;
+};
+
+constexpr WeightGradientPlan make_weight_gradient_plan(const ConvShape& shape,
+                                                       const Machine& machine,
+                                                       const WeightGradientChoice& choice) {
+  WeightGradientPlan plan{};
+  const int groups = ceil_div(shape.in_channels, fragment_channels);
+  plan.tile = choice.tile;
+  plan.tap_patches = ceil_div(shape.taps, choice.patch_taps);
+  plan.patch_taps = ceil_div(shape.taps, plan.tap_patches);
+  plan.group_patches = ceil_div(groups, choice.patch_groups);
+  plan.patch_groups = ceil_div(groups, plan.group_patches);
+  plan.column_patches = ceil_div(shape.out_channels, choice.tile.columns);
+  plan.patches = std::int64_t{plan.tap_patches} * plan.group_patches * plan.column_patches;
+
+  plan.stage_length = choice.stage_length;
+  plan.length_stages = ceil_div(shape.out_length, choice.stage_length);
+  plan.splits = static_cast<int>(std::max<std::int64_t>(
+      1, std::min(machine.multiprocessors / plan.patches, shape.batch * plan.length_stages)));
+  plan.padded_columns = plan.column_patches * choice.tile.columns;
+  plan.partial_floats = (std::int64_t{shape.taps} * shape.in_channels + 1) * plan.padded_columns;
+
+  const std::int64_t halo = std::int64_t{plan.patch_taps - 1} * shape.dilation;
+  if (halo > machine.shared_bytes / chunk_bytes) return plan;
+  plan.window_rows = choice.stage_length + static_cast<int>(halo);
+  plan.planes = plan.patch_groups * fragment_channels * shape.element_bytes / chunk_bytes;
+  plan.plane_bytes = plane_bytes(shape.element_bytes, plan.window_rows);
+  plan.band_bytes = raw_bytes(band_channels, shape.element_bytes, choice.stage_length);
+  plan.slot_bytes =
+      plan.planes * plan.plane_bytes + choice.tile.columns / band_channels * plan.band_bytes;
+  plan.slots =
+      std::min(max_gradient_slots, (machine.shared_bytes - barrier_bytes) / plan.slot_bytes);
+  plan.shared_bytes = barrier_bytes + plan.slots * plan.slot_bytes;
+  return plan;
+}
+
+/// An estimate in clock cycles, good for ranking plans.
+constexpr float weight_gradient_cycles(const ConvShape& shape, const Machine& machine,
+                                       const WeightGradientPlan& plan) {
+  const int depth_steps = plan.stage_length * shape.element_bytes / depth_bytes;
+  const int bands = plan.tile.columns / band_channels;
+  const auto instructions = static_cast<float>(depth_steps * plan.tile.fragments);
+  const auto columns = static_cast<float>(plan.tile.columns);
+  const auto slot_bytes = static_cast<float>(plan.slot_bytes);
+  const float multiply = instructions * (machine.wgmma ? columns : 3 * columns) + 150;
+  const float shared_traffic = instructions * (columns / 2 + 32) + slot_bytes * 3 / 128;
+  const auto items = static_cast<float>(ceil_div(plan.planes + bands, producer_warps));
+  const float largest = static_cast<float>(std::max(plan.plane_bytes, plan.band_bytes));
+  const float produce = items * (600 + largest / 6) + (plan.slots == 2 ? 1200.F : 0.F);
+  const float stage = std::max({multiply, shared_traffic, produce, slot_bytes / 28});
+  const auto stages = static_cast<float>(ceil_div(shape.batch * plan.length_stages, plan.splits));
+  const auto waves = static_cast<float>(ceil_div(plan.patches, machine.multiprocessors));
+  const float results = 60 * columns * static_cast<float>(plan.tile.fragments);
+  return waves * (produce + stages * static_cast<float>(shape.products) * stage + results);
+}
+
+/// Calls `visit` with each promising plan that fits and has a kernel.
+template <class Visit>
+constexpr void for_each_weight_gradient_plan(const ConvShape& shape, const Machine& machine,
+                                             Visit visit) {
+  const int groups = ceil_div(shape.in_channels, fragment_channels);
+  const int shortest = 8 * chunk_bytes / shape.element_bytes;
+  const auto visit_lengths = [&](WeightGradientChoice choice) {
+    int found = 0;
+    for (const int multiple : {16, 12, 8, 6, 4, 3, 2, 1}) {
+      choice.stage_length = multiple * shortest;
+      if (multiple > 1 && choice.stage_length >= 2 * shape.out_length) continue;
+      const WeightGradientPlan plan = make_weight_gradient_plan(shape, machine, choice);
+      if (plan.slots < 2) continue;
+      visit(plan);
+      ++found;
+      if (plan.slots > 2) break;
+    }
+    return found > 0;
+  };
+  const auto visit_tiles = [&](const auto& tiles) {
+    for (const WarpTile tile : tiles) {
+      if (tile.columns > tiles[0].columns && tile.columns >= shape.out_channels + 32) continue;
+      const int room = tile.fragments * consumer_warps;
+      for (int taps = std::min(shape.taps, room);; taps = ceil_div(taps, 2)) {
+        int patch_groups = std::min(groups, room / taps);
+        while (!visit_lengths({tile, taps, patch_groups, 0}) && patch_groups > 1) patch_groups /= 2;
+        // Fewer taps pay only by fitting more channels, or by shortening a long halo.
+        const bool short_halo = std::int64_t{taps - 1} * shape.dilation <= 32;
+        if (taps == 1 || (short_halo && (patch_groups == groups || taps <= 3))) break;
+      }
+    }
+  };
+  if (shape.products == 1) {
+    machine.wgmma ? visit_tiles(gradient_tiles<true, false>())
+                  : visit_tiles(gradient_tiles<false, false>());
+  } else {
+    visit_tiles(machine.wgmma ? gradient_tiles<true, true>() : gradient_tiles<false, true>());
+  }
+}
+
+inline WeightGradientPlan plan_weight_gradient(const ConvShape& shape, const Machine& machine) {
+  WeightGradientPlan best{};
+  float fewest = std::numeric_limits<float>::infinity();
+  for_each_weight_gradient_plan(shape, machine, [&](const WeightGradientPlan& plan) {
+    const float cycles = weight_gradient_cycles(shape, machine, plan);
+    if (cycles < fewest) {
+      fewest = cycles;
+      best = plan;
+    }
+  });
+  if (best.slots < 2) throw Error("the shared memory limit is too low for the weight gradient");
+  constexpr int most = std::numeric_limits<int>::max() / 4;
+  if (shape.batch * best.length_stages > most || best.patches > most) {
+    throw Error("the tensor is too large");
+  }
+  return best;
+}
+
+}  // namespace atrous::plan
