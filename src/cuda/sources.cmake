@@ -20,7 +20,6 @@ if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   endif()
 endif()
 
-set(CMAKE_CUDA_ARCHITECTURES OFF)
 enable_language(CUDA)
 if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS oldest_toolkit)
   set(problem "atrous needs CUDA ${oldest_toolkit} or later, not ${CMAKE_CUDA_COMPILER_VERSION}")
@@ -32,21 +31,30 @@ if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS oldest_toolkit)
 endif()
 find_package(CUDAToolkit REQUIRED)
 
-set(hopper_sources src/cuda/sm90/forward.cu src/cuda/sm90/kernels.cu)
-set(mma_sources src/cuda/sm80/forward.cu src/cuda/sm80/kernels.cu)
-target_sources(atrous PRIVATE src/cuda/find_kernels.cpp ${hopper_sources} ${mma_sources})
+target_sources(atrous PRIVATE src/cuda/find_kernels.cpp)
 target_link_libraries(atrous PRIVATE CUDA::cudart_static)
 target_compile_definitions(atrous PRIVATE
   ATROUS_CUDA_VERSION="${CUDAToolkit_VERSION_MAJOR}.${CUDAToolkit_VERSION_MINOR}")
-set_target_properties(atrous PROPERTIES CUDA_STANDARD 20 CUDA_RUNTIME_LIBRARY None)
 
-set(options --expt-relaxed-constexpr)
-if(ATROUS_WERROR)
-  list(APPEND options -Werror=all-warnings -Xptxas=--warn-on-spills,--warning-as-error)
-  set_target_properties(atrous PROPERTIES
-    CUDA_COMPILER_LAUNCHER ${CMAKE_CURRENT_LIST_DIR}/fail-on-ptxas-notes)
-endif()
+# CMake knows this flag only from 3.25.2.
+set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+
+function(add_cuda_backend folder)
+  set(target atrous_${folder})
+  add_library(${target} OBJECT src/cuda/${folder}/forward.cu src/cuda/${folder}/kernels.cu)
+  target_include_directories(${target} PRIVATE include src)
+  target_compile_options(${target} PRIVATE --expt-relaxed-constexpr ${ARGN})
+  set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES OFF CUDA_STANDARD 20)
+  if(ATROUS_WERROR)
+    target_compile_options(${target} PRIVATE
+      -Werror=all-warnings -Xptxas=--warn-on-spills,--warning-as-error)
+    set_target_properties(${target} PROPERTIES
+      CUDA_COMPILER_LAUNCHER ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/fail-on-ptxas-notes)
+  endif()
+  target_sources(atrous PRIVATE $<TARGET_OBJECTS:${target}>)
+endfunction()
+
 list(TRANSFORM ATROUS_MMA_CODE PREPEND -gencode=arch=compute_80,code= OUTPUT_VARIABLE mma_code)
-set_source_files_properties(${mma_sources} PROPERTIES COMPILE_OPTIONS "${options};${mma_code}")
-set_source_files_properties(${hopper_sources} PROPERTIES
-  COMPILE_OPTIONS "${options};-gencode=arch=compute_90a,code=sm_90a")
+add_cuda_backend(sm90 -gencode=arch=compute_90a,code=sm_90a)
+add_cuda_backend(sm80 ${mma_code})

@@ -109,8 +109,10 @@ constexpr std::int64_t pieces_per_row(const ConvShape& shape, const ConvPlan& pl
          piece_bytes(shape.element_bytes, plan.columns);
 }
 
-/// A slot is refilled by warps of its own: one for each plane if there are enough.
-constexpr int warps_per_slot(int slots) { return 2 * slots <= producer_warps ? 2 : 1; }
+/// A stage is filled by a team of producer warps. There are never more teams than slots: one that
+/// ran two rounds ahead would misread the barrier's parity.
+constexpr int team_size(int slots) { return slots == producer_warps ? 1 : 2; }
+constexpr int producer_teams(int slots) { return std::min(slots, producer_warps / team_size(slots)); }
 
 /// An estimate in clock cycles, good for ranking plans.
 constexpr float conv_cycles(const ConvShape& shape, const Machine& machine, const ConvPlan& plan) {
@@ -121,7 +123,7 @@ constexpr float conv_cycles(const ConvShape& shape, const Machine& machine, cons
   const float weight_bytes = steps * static_cast<float>(plan.step_weight_bytes);
   const float shared_traffic = steps * (columns / 2 + 32) + rows + weight_bytes / 128;
   const float cache_traffic = (rows * depth_bytes + weight_bytes) / 28;
-  const float refill = 1800 + 5 * rows / static_cast<float>(warps_per_slot(plan.slots));
+  const float refill = 1800 + 5 * rows / static_cast<float>(team_size(plan.slots));
   const float stage = std::max({multiply + 40, shared_traffic, cache_traffic,
                                 (refill + multiply) / static_cast<float>(plan.slots)});
   const auto stages =

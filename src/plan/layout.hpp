@@ -5,6 +5,8 @@
 // arrive as raw chunks of the tensor's own layout and are rearranged in place.
 #pragma once
 
+#include <cstdint>
+
 #include "plan/arithmetic.hpp"
 
 namespace atrous::plan {
@@ -25,12 +27,18 @@ constexpr int raw_bytes(int channels, int element_bytes, int elements) {
   return ceil_div((elements - 1) * element_bytes + line_bytes, line_bytes) * channels * line_bytes;
 }
 
-/// Where a channel's raw chunk lands, if chunk 0 is `phase` chunks into its line. Eight channels
-/// rotate their lines, so that the same chunk of each covers all banks.
-constexpr int raw_offset(int channels, int channel, int phase, int chunk) {
-  const int within = channels == 8 ? chunk + channel : chunk + phase;
-  return ((chunk + phase) / line_chunks * channels + channel) * line_bytes +
-         (within & (line_chunks - 1)) * chunk_bytes;
+/// Eight channels permute their lines, so that the same chunk of each covers all banks. Only an
+/// exclusive or is free for the copy. Channels whose rows start at different places in a line are
+/// spread already, and need fewer of its bits.
+constexpr int swizzle_shift(std::int64_t pitch_bytes) {
+  const auto chunks = (pitch_bytes + chunk_bytes / 2) / chunk_bytes;
+  return chunks % 2 != 0 ? 3 : chunks % 4 != 0 ? 2 : chunks % 8 != 0 ? 1 : 0;
+}
+
+/// Where a channel's raw chunk lands, counted from the start of its first line.
+constexpr int raw_offset(int channels, int swizzle_shift, int channel, int chunk) {
+  const int swizzle = channels == 8 ? channel >> swizzle_shift : 0;
+  return ((chunk >> 3) * channels + channel) * line_bytes + ((chunk & 7) ^ swizzle) * chunk_bytes;
 }
 
 /// A plane's rows are rearranged a block at a time.

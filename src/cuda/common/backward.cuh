@@ -74,7 +74,7 @@ void run_input_gradient(const Problem& problem, const ConvGradientArgs& args,
   const MutableSignal like_x{const_cast<void*>(args.x.data), args.x.batch_stride,
                              args.x.channel_stride};
   launch_prepare<Arch, T>({shape, plan.input, args.weight, true, plan.packed_weights}, {}, context);
-  launch_conv<Arch, T>({shape, plan.input, args.dy, {}, plan.packed_weights},
+  launch_conv<Arch, T>({shape, plan.input, input_source(shape, args.dy), {}, plan.packed_weights},
                        GradientFinisher<T>{.output = wants_dx ? args.dx : like_x,
                                            .sides = {args.x, args.dx_addend},
                                            .norm = args.saved_norm,
@@ -100,9 +100,7 @@ void run_weight_gradient(const Problem& problem, const ConvGradientArgs& args,
                          const BackwardPlan& plan, const Context& context) {
   const plan::ConvShape shape = plan::forward_shape(problem);
   launch_weight_gradient<Arch, T>({shape,
-                                   plan.weights,
-                                   args.x,
-                                   args.dy,
+                                   plan.weights, input_source(shape, args.x), output_source(shape, args.dy),
                                    {args.saved_norm, problem.pre.slope},
                                    args.dbias.data != nullptr,
                                    plan.partials,

@@ -16,7 +16,7 @@ namespace atrous::cuda {
 struct ConvOperands {
   plan::ConvShape shape;
   plan::ConvPlan plan;
-  Signal input;
+  Source input;
   Prologue prologue;
   const Words* packed_weights;
 };
@@ -75,31 +75,33 @@ struct ConvParams {
   Alignment alignment;
 };
 
-/// A producer warp serves one slot for good, so the slots' memory latencies overlap.
+/// Teams of producer warps take stages in turn, so that their memory latencies overlap.
 template <class Arch, class T, bool Split>
 __device__ void produce_conv_stages(const ConvWork& work, Ring ring, int warp) {
   const plan::ConvPlan& plan = work.plan;
-  const int team_size = plan::warps_per_slot(plan.slots);
+  const int teams = plan::producer_teams(plan.slots);
+ const int team_size = plan::team_size(plan.slots);
   const int first_plane = team_size == 2 ? warp % 2 : 0;
   const int last_plane = team_size == 2 ? first_plane : 1;
   int stage = team_size == 2 ? warp / 2 : warp;
-  if (stage >= plan.slots) return;
-  ring.go_to(stage);
-  const SharedAddress planes = ring.data() + plan::plane_lead_bytes;
+  if (stage >= teams) return;
+  ring.advance(stage);
+  
 
-  for (int tile_index = static_cast<int>(blockIdx.x);; stage += plan.slots) {
+  for (int tile_index = static_cast<int>(blockIdx.x);; stage += teams) {
     for (; stage >= work.stages; stage -= work.stages) tile_index += static_cast<int>(gridDim.x);
     if (tile_index >= work.tiles) return;
     const Tile tile = work.tile_at(tile_index);
     const auto [depth_product, step_group] = work.step_groups.divide(stage);
     const int first_channel = (Split ? depth_product / 3 : depth_product) * 2 * chunk_elements<T>;
     const int first_step = step_group * plan.steps_per_stage;
-    const Window<T> window(work.input, work.shape.in_channels, work.shape.in_length, tile.sample,
+    const Window<T> window(work.input, tile.sample,
                            std::int64_t{tile.length_tile} * plan.tile_length - work.shape.pad_left +
                                std::int64_t{work.first_tap(first_step)} * work.shape.dilation,
                            plan.window_rows);
 
-    ring.await_empty();
+    const SharedAddress planes = ring.data() + plan::plane_lead_bytes;
+ ring.await_empty();
 #pragma unroll 1
     for (int p = first_plane; p <= last_plane; ++p) {
       request_plane(window, first_channel + p * chunk_elements<T>, planes + p * plan.plane_bytes);
@@ -130,14 +132,14 @@ __device__ void produce_conv_stages(const ConvWork& work, Ring ring, int warp) {
                              first_operand_part(depth_product % 3), planes + p * plan.plane_bytes);
     }
     ring.mark_full();
-    ring.go_round();
+    ring.advance(teams);
   }
 }
 
 /// Asks for the rows that the epilogue will load, unless staging brings them in anyway.
 template <class T>
 __device__ void prefetch_side(const Signal& side, const ConvWork& work, const Patch& patch) {
-  if (side.data == nullptr || side.data == work.input.data) return;
+  if (side.data == nullptr || reinterpret_cast<std::uintptr_t>(side.data) == work.input.data) return;
   for (int row = lane_index() / 2; row < patch.channels; row += 16) {
     const T* start = row_of<T>(side, patch.sample, patch.first_channel + row) + patch.position;
     constexpr int line = 128 / element_bytes<T>;
@@ -153,7 +155,7 @@ __device__ void consume_conv_stages(const ConvParams<Finisher>& params, Ring rin
   const auto& [work, finisher, alignment] = params;
   using Engine = typename Arch::template ConvEngine<T, Columns>;
   constexpr int groups = Folded ? 1 : 2 * Engine::fragments;
-  constexpr int registers = (Arch::is_hopper ? 164 : 84) - (Split ? 16 : 0);
+  constexpr int registers = (Arch::is_hopper ? 164 : 84) - (Split ? 16 : 0) - 8 * (Finisher::side_count - 1);
   using Finish = Epilogue<T, groups, Columns, registers, Finisher>;
   using Sums = float[Engine::fragments][Columns / 2];
   const plan::ConvPlan& plan = work.plan;
@@ -212,8 +214,9 @@ __device__ void consume_conv_stages(const ConvParams<Finisher>& params, Ring rin
     for (int stage = work.stages, steps_left = 0; stage > 0; --stage, ring.advance()) {
       SharedAddress weights = ring.data() + weights_offset;
       SharedAddress input = ring.data() + input_offset;
-      ring.await_full();
-      Engine::multiply(sums, weights, plan.step_weight_bytes / 2, input, plan.plane_bytes);
+      if constexpr (Split) zero(sums);
+ ring.await_full();
+ Engine::multiply(sums, weights, plan.step_weight_bytes / 2, input, plan.plane_bytes);
       input += steps_left > 0 ? work.hop_bytes : work.first_hop_bytes;
       if (steps_left <= 0) steps_left = plan.steps;
       const int steps = steps_left < plan.steps_per_stage ? steps_left : plan.steps_per_stage;
@@ -230,7 +233,7 @@ __device__ void consume_conv_stages(const ConvParams<Finisher>& params, Ring rin
       if constexpr (Split || !Engine::is_asynchronous) {
         Engine::await_all(sums);
         ring.mark_empty(ring.slot());
-        if constexpr (Split) drain(sums, totals);
+        if constexpr (Split) add(sums, totals);
       } else {
         busy_slot = ring.slot();
       }
@@ -249,7 +252,7 @@ __global__ void __launch_bounds__(ring_threads, 1)
     conv_kernel(const __grid_constant__ ConvParams<Finisher> params) {
   const plan::ConvPlan& plan = params.work.plan;
   const Ring ring(plan.slots, plan.slot_bytes);
-  ring.initialize(plan::warps_per_slot(plan.slots));
+  ring.initialize(plan::team_size(plan.slots));
   const int warp = warp_index();
   if (warp < plan::consumer_warps) {
     Arch::template become_consumer<200>();

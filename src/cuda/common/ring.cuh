@@ -25,14 +25,14 @@ class Ring {
     __syncthreads();
   }
 
-  __device__ void advance() {
-    if (++slot_ == slots_) {
-      slot_ = 0;
-      go_round();
+  /// By at most a whole ring.
+  __device__ void advance(int count = 1) {
+    slot_ += count;
+    if (slot_ >= slots_) {
+      slot_ -= slots_;
+      parity_ ^= 1;
     }
   }
-  __device__ void go_to(int slot) { slot_ = slot; }
-  __device__ void go_round() { parity_ ^= 1; }
 
   __device__ int slot() const { return slot_; }
   __device__ SharedAddress data() const { return data(slot_); }

@@ -45,10 +45,10 @@ class PairTransposer {
  public:
   __device__ PairTransposer(const Window<T>& window, int first_channel, SharedAddress plane)
       : normalize_(staged_norm<T>(plane, lane_index() / 4)) {
-    const int phase = window.phase(first_channel + lane_index() % 8);
+    
 #pragma unroll
     for (int odd = 0; odd < 2; ++odd) {
-      read_[odd] = plan::raw_offset(8, lane_index() % 8, phase, 4 * odd + lane_index() / 8) -
+      read_[odd] = window.raw_offset(first_channel, lane_index() % 8, 4 * odd + lane_index() / 8) -
                    odd * plan::block_bytes;
     }
     const int channel = lane_index() / 4;
@@ -110,7 +110,7 @@ class WordTransposer {
     for (int c = 0; c < 4; ++c) {
       normalize_[c] = staged_norm<float>(plane, c);
       const unsigned byte = 4 * lane_index() + window.line_offset(first_channel + c);
-      read_[c] = plan::raw_offset(4, c, 0, 0) + byte / plan::line_bytes * plan::block_bytes +
+      read_[c] = plan::raw_offset(4, 0, c, 0) + byte / plan::line_bytes * plan::block_bytes +
                  byte % plan::line_bytes;
     }
   }

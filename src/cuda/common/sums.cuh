@@ -14,15 +14,18 @@ __device__ void start_rows(float (&sums)[Fragments][Count], const float (&values
   }
 }
 
-/// Tensor cores truncate as they accumulate. For fp32 accuracy, each stage starts afresh and its
+template <int Fragments, int Count>
+__device__ void zero(float (&sums)[Fragments][Count]) {
+  const float zeros[2 * Fragments] = {};
+  start_rows(sums, zeros);
+}
+
+/// Tensor cores truncate as they accumulate. For fp32 accuracy, each stage starts from zero and its
 /// result is added here, with rounding.
 template <int Fragments, int Count>
-__device__ void drain(float (&sums)[Fragments][Count], float (&totals)[Fragments][Count]) {
+__device__ void add(const float (&sums)[Fragments][Count], float (&totals)[Fragments][Count]) {
 #pragma unroll
-  for (int i = 0; i < Fragments * Count; ++i) {
-    totals[i / Count][i % Count] += sums[i / Count][i % Count];
-    sums[i / Count][i % Count] = 0;
-  }
+  for (int i = 0; i < Fragments * Count; ++i) totals[i / Count][i % Count] += sums[i / Count][i % Count];
 }
 
 }  // namespace atrous::cuda

@@ -16,8 +16,8 @@ namespace atrous::cuda {
 struct WeightGradientParams {
   plan::ConvShape shape;
   plan::WeightGradientPlan plan;
-  Signal x;
-  Signal dy;
+  Source x;
+Source dy;
   Prologue prologue;
   bool wants_bias;
   float* partials;
@@ -96,7 +96,7 @@ __device__ void produce_gradient_stages(const WeightGradientParams& params, Ring
   const auto for_each_operand = [&](const Ring& slot, int index, auto on_plane, auto on_band) {
     const auto stage = block.stage_at<Split>(index);
     const Window<T> x(
-        params.x, shape.in_channels, shape.in_length, stage.sample,
+        params.x, stage.sample,
         stage.position - shape.pad_left + std::int64_t{block.first_tap} * shape.dilation,
         plan.window_rows);
 #pragma unroll 1
@@ -104,7 +104,7 @@ __device__ void produce_gradient_stages(const WeightGradientParams& params, Ring
       on_plane(x, block.first_channel + p * chunk_elements<T>, stage.product,
                slot.data() + plan::plane_lead_bytes + p * plan.plane_bytes);
     }
-    const Window<T> dy(params.dy, shape.out_channels, shape.out_length, stage.sample,
+    const Window<T> dy(params.dy, stage.sample,
                        stage.position, plan.stage_length);
 #pragma unroll 1
     for (int b = first_band; b < bands; b += plan::producer_warps) {
@@ -215,7 +215,8 @@ __device__ void consume_gradient_stages(const WeightGradientParams& params, Ring
     const auto length = static_cast<int>(min(
         std::int64_t{plan.stage_length}, shape.out_length - block.stage_at<Split>(index).position));
     const SharedAddress bands = ring.data() + plan.planes * plan.plane_bytes;
-    ring.await_full();
+    if constexpr (Split) zero(sums);
+ ring.await_full();
     // Two sets of registers: one is read while the tensor cores use the other.
     Words activations[2][Fragments];
 #pragma unroll 1
@@ -236,7 +237,7 @@ __device__ void consume_gradient_stages(const WeightGradientParams& params, Ring
     }
     Engine::await_all(sums);
     ring.mark_empty(ring.slot());
-    if constexpr (Split) drain(sums, totals);
+    if constexpr (Split) add(sums, totals);
   }
 
   ptx::release_next_kernel();

@@ -2,8 +2,39 @@
 #pragma once
 
 #include "cuda/common/element.cuh"
+#include "plan/machine.hpp"
 
 namespace atrous::cuda {
+
+/// A tensor to be staged.
+struct Source {
+  std::uintptr_t data;
+  std::int64_t sample_pitch;  // In bytes, likewise `pitch`.
+  std::int64_t pitch;
+  std::int64_t length;
+  int channels;
+  int inner_channels;  // Those whose last chunk cannot straddle the end of the allocation.
+  int swizzle_shift;
+
+  Source(const Signal& signal, int element_size, int channel_count, std::int64_t row_length)
+      : data(reinterpret_cast<std::uintptr_t>(signal.data)),
+        sample_pitch(signal.batch_stride * element_size),
+        pitch(signal.channel_stride * element_size),
+        length(row_length),
+        channels(channel_count),
+        inner_channels(pitch < plan::chunk_bytes ? 0 : channels - 1),
+        swizzle_shift(plan::swizzle_shift(pitch)) {
+    const auto bits = data | sample_pitch | pitch | length * element_size;
+    if (bits % plan::chunk_bytes == 0) inner_channels = channels;
+  }
+};
+
+inline Source input_source(const plan::ConvShape& shape, const Signal& signal) {
+  return {signal, shape.element_bytes, shape.in_channels, shape.in_length};
+}
+inline Source output_source(const plan::ConvShape& shape, const Signal& signal) {
+  return {signal, shape.element_bytes, shape.out_channels, shape.out_length};
+}
 
 /// `rows` consecutive positions of one sample, of which [begin, end) lie inside the tensor.
 template <class T>
@@ -15,92 +46,114 @@ class Window {
   int begin;
   int end;
 
-  __device__ Window(const Signal& signal, int channels, std::int64_t length, int sample,
-                    std::int64_t first_position, int row_count)
+  __device__ Window(const Source& source, int sample, std::int64_t first_position, int row_count)
       : rows(row_count),
         begin(clamp_row(-first_position)),
-        end(clamp_row(length - first_position)),
-        origin_(reinterpret_cast<std::uintptr_t>(row_of<T>(signal, sample, 0) + first_position)),
-        pitch_(signal.channel_stride * element_bytes<T>),
-        channels_(channels),
-        plain_channels_(length - first_position >= rows + chunk_elements<T> ? channels
-                        : pitch_ < plan::chunk_bytes                        ? 0
-                                                                            : channels - 1) {}
+        end(clamp_row(source.length - first_position)),
+        source_(source),
+        origin_(source.data + static_cast<unsigned>(sample) * source.sample_pitch + first_position * element_bytes<T>),
+        plain_channels_(source.length - first_position >= rows + chunk_elements<T> ? source.channels : source.inner_channels) {}
 
   __device__ bool is_empty(int first_channel) const {
-    return begin >= end || first_channel >= channels_;
+    return begin >= end || first_channel >= source_.channels;
   }
 
-  /// Copies are of aligned chunks, so row r of a channel is its raw element r + shift, and its raw
-  /// chunk 0 lies `phase` chunks into a cache line.
-  __device__ int shift(int channel) const {
-    return line_offset(channel) % plan::chunk_bytes / element_bytes<T>;
-  }
-  __device__ int phase(int channel) const { return line_offset(channel) / plan::chunk_bytes; }
+  /// How many bytes into a cache line a channel's row 0 lies.
   __device__ unsigned line_offset(int channel) const {
-    return (static_cast<unsigned>(origin_) + channel * static_cast<unsigned>(pitch_)) % line_bytes;
+    return (static_cast<unsigned>(origin_) + channel * static_cast<unsigned>(source_.pitch)) % line_bytes;
   }
-  __device__ bool has_one_shift() const { return pitch_ % plan::chunk_bytes == 0; }
-  __device__ bool has_odd_stride() const { return (pitch_ & element_bytes<T>) != 0; }
+  /// How many elements into a chunk.
+  __device__ int shift(int channel) const { return line_offset(channel) % plan::chunk_bytes / element_bytes<T>; }
+  __device__ bool has_one_shift() const { return source_.pitch % plan::chunk_bytes == 0; }
+  __device__ bool has_odd_stride() const { return (source_.pitch & element_bytes<T>) != 0; }
+
+  /// Where one of eight channels has its raw chunk, counted from the one that holds row 0.
+  __device__ int raw_offset(int first_channel, int channel, int chunk) const {
+    return plan::raw_offset(8, source_.swizzle_shift, channel,
+                            chunk + line_offset(first_channel + channel) / plan::chunk_bytes);
+  }
 
   /// Copies to plan::raw_offset, eight lanes to a cache line. A channel that the tensor lacks
   /// becomes zeros. Rows outside are left undefined.
   template <int Channels>
   __device__ void request(int first_channel, SharedAddress to) const {
     if (is_empty(first_channel)) return;
+    constexpr int quads = Channels / 4;
     constexpr int stride = Channels * line_bytes;
-    constexpr int batch = 6;
-    const bool is_plain = first_channel + Channels <= plain_channels_;
     const int bytes = (end - begin) * element_bytes<T>;
-    const int lane = lane_index() % plan::line_chunks;
-    std::uintptr_t start =
-        origin_ + begin * element_bytes<T> + (first_channel + lane_index() / 8) * pitch_;
+    const int skipped = begin * element_bytes<T>;
+    Line lines[quads];
 #pragma unroll
-    for (int four = 0; four < Channels; four += 4, start += 4 * pitch_) {
-      const int channel = four + lane_index() / 8;
-      const unsigned row_offset =
-          (static_cast<unsigned>(start) - begin * element_bytes<T>) % line_bytes;
-      const int phase = static_cast<int>(row_offset / plan::chunk_bytes);
-      const int first_line = static_cast<int>((row_offset + begin * element_bytes<T>) / line_bytes);
-      std::uintptr_t from = start / line_bytes * line_bytes + lane * plan::chunk_bytes;
-      SharedAddress at =
-          to + first_line * stride + plan::raw_offset(Channels, channel, phase, lane - phase);
-      int left = static_cast<int>(start - from) + bytes;
-      const auto is_inside = [&] { return left > 0 && left < bytes + plan::chunk_bytes; };
-      if (is_plain) {
-#pragma unroll 1
-        for (int done = 1 - line_bytes;; done += batch * line_bytes) {
+    for (int q = 0; q < quads; ++q) {
+      const int channel = 4 * q + lane_index() / 8;
+      const std::uintptr_t start = origin_ + skipped + static_cast<unsigned>(first_channel + channel) * source_.pitch;
+      const int lane_offset = lane_index() % 8 * plan::chunk_bytes;
+      const int into = static_cast<int>(start % line_bytes);
+      lines[q] = {(start & ~std::uintptr_t{line_bytes - 1}) | lane_offset,
+                  to + ((skipped + line_bytes - 1 - into) >> 7) * stride +
+                      plan::raw_offset(Channels, source_.swizzle_shift, channel, lane_index() % 8),
+                  into - lane_offset + bytes};
+    }
+    if (first_channel + Channels > plain_channels_) {
 #pragma unroll
-          for (int i = 0; i < batch; ++i) {
-            ptx::copy_async_if(i == 0 ? is_inside() : left > i * line_bytes, at + i * stride,
-                               from + i * line_bytes);
-          }
-          if (done + batch * line_bytes >= bytes) break;  // Moving on would wait for the copies.
-          at += batch * stride, from += batch * line_bytes, left -= batch * line_bytes;
-        }
-      } else {
+      for (int q = 0; q < quads; ++q) {
+        copy_with_care(lines[q], bytes, stride, first_channel + 4 * q + lane_index() / 8 < source_.channels);
+      }
+      return;
+    }
+
+    constexpr int batch = 12 / quads;
 #pragma unroll 1
-        for (; left > 0; at += stride, from += line_bytes, left -= line_bytes) {
-          if (!is_inside()) continue;
-          if (first_channel + channel < channels_) {
-            ptx::copy_async_part(at, from, min(left, plan::chunk_bytes));
-          } else {
-            ptx::store_shared_chunk(at, {});
-          }
+    for (int most = bytes + line_bytes - 1;; most -= batch * line_bytes) {
+#pragma unroll
+      for (int i = 0; i < batch; ++i) {
+        if (i > 0 && i % 3 == 0 && most <= i * line_bytes) return;
+#pragma unroll
+        for (const Line& line : lines) {
+          ptx::copy_async_if(i == 0 ? line.is_inside(bytes) : line.left > i * line_bytes,
+                             line.to + i * stride, line.from + i * line_bytes);
         }
       }
+      if (most <= batch * line_bytes) return;  // Moving on would wait for the copies to start.
+#pragma unroll
+      for (Line& line : lines) line.advance(batch, stride);
     }
   }
 
  private:
+  /// A lane's chunk of one cache line.
+  struct Line {
+    std::uintptr_t from;
+    SharedAddress to;
+    int left;  // Bytes from here to the end of the row.
+
+    __device__ bool is_inside(int bytes) const { return left > 0 && left < bytes + plan::chunk_bytes; }
+    __device__ void advance(int count, int stride) {
+      from += count * line_bytes;
+      to += count * stride;
+      left -= count * line_bytes;
+    }
+  };
+
+  __device__ static void copy_with_care(Line line, int bytes, int stride, bool exists) {
+#pragma unroll 1
+    for (; line.left > 0; line.advance(1, stride)) {
+      if (!line.is_inside(bytes)) continue;
+      if (exists) {
+        ptx::copy_async_part(line.to, line.from, min(line.left, plan::chunk_bytes));
+      } else {
+        ptx::store_shared_chunk(line.to, {});
+      }
+    }
+  }
+
   __device__ int clamp_row(std::int64_t row) const {
     return row < 0 ? 0 : row > rows ? rows : static_cast<int>(row);
   }
 
+  const Source& source_;
   std::uintptr_t origin_;  // Row 0 of channel 0, even if that lies outside.
-  std::int64_t pitch_;
-  int channels_;
-  int plain_channels_;  // Those whose last chunk cannot straddle the end of the allocation.
+  int plain_channels_;
 };
 
 }  // namespace atrous::cuda
