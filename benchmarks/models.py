@@ -76,21 +76,24 @@ def make_step(model: Any, x: Tensor, training: bool) -> Callable[[], tuple[Tenso
     return train if training else infer
 
 
-def outcome(step: Callable[[], tuple[Tensor, ...]]) -> Tensor:
+def outcome(step: Callable[[], tuple[Tensor, ...]], case: Case) -> Tensor:
     torch.manual_seed(1)  # The same dropout for each.
-    return torch.cat([tensor.flatten() for tensor in step()]).double()
+    values = torch.cat([tensor.flatten() for tensor in step()]).double()
+    # A trained network's probabilities are nearly all 0 or 1, which would hide errors.
+    are_probabilities = case.build is SpliceNetwork and not case.training
+    return values.clamp(min=1e-30).log() if are_probabilities else values
 
 
-def check(name: str, steps: dict[str, Any], training: bool) -> dict[str, float]:
+def check(name: str, steps: dict[str, Any], case: Case) -> dict[str, float]:
     """The relative errors of eager and fused, against eager without TF32."""
     with peer_settings(tf32=False):
         torch.backends.cudnn.benchmark = False
-        exact = outcome(steps["eager"])
+        exact = outcome(steps["eager"], case)
     errors = {
-        peer: float((outcome(steps[peer]) - exact).norm() / exact.norm())
+        peer: float((outcome(steps[peer], case) - exact).norm() / exact.norm())
         for peer in ("eager", "fused")
     }
-    limit = ERROR_RATIO * errors["eager"] + (GRADIENT_FLOOR if training else OUTPUT_FLOOR)
+    limit = ERROR_RATIO * errors["eager"] + (GRADIENT_FLOOR if case.training else OUTPUT_FLOOR)
     if not errors["fused"] <= limit:
         sys.exit(f"{name}: the fused model's error is {errors['fused']:.2g}, above {limit:.2g}")
     return errors
@@ -104,7 +107,7 @@ def measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
         torch.compiler.reset()
         models["compiled"] = torch.compile(model)
     steps = {peer: make_step(models[peer], x, case.training) for peer in models}
-    errors = check(name, steps, case.training)
+    errors = check(name, steps, case)
     backend = atrous.last_backend()
     milliseconds = {
         peer: 1e3 * median_seconds([steps[peer]], device, graph=arguments.graph, budget=0.2)

@@ -76,6 +76,11 @@ def overwrites_an_alias(m, x):
     return view
 
 
+def overwrites_a_copy_of_a_trim(m, x):
+    y = m.conv(x)[..., :-2]
+    return y, y.contiguous().relu_()
+
+
 def interleaves_one_norm(m, x):
     first, second = m.norm(x), m.norm(x * 3 + 1)
     return m.conv(second) + m.conv(first)
@@ -132,6 +137,7 @@ LOOKALIKES = {
             *(reuses_the_activation, returns_the_branch, overwrites_the_input, overwrites_a_view),
             *(overwrites_through_dropout, accumulates_into_the_input, overwrites_in_between),
             *(overwrites_the_residual_afterwards, overwrites_the_output, overwrites_an_alias),
+            overwrites_a_copy_of_a_trim,
             *(interleaves_one_norm, reads_the_statistics, branches_on_values, compares_identity),
             *(catches_an_error, switches_off_gradients),
         )
@@ -232,7 +238,7 @@ def test_unbatched_empty_and_short_inputs():
     stock, fused = twins(build(lambda m, x: x + m.conv(x.relu()), conv=conv()))
     for x in (signal()[0], signal(batch=0), signal(1)):
         assert_same(stock, fused, x)
-    assert_same(*twins(build(lambda m, x: m.conv(x)[..., 2:-2], conv=conv())), signal(3))
+    assert_same(*twins(build(lambda m, x: m.conv(x)[..., 2:-2].relu(), conv=conv())), signal(3))
     assert_same_in_both_modes(*twins(Unit()), signal(WIDTH)[0])
 
 

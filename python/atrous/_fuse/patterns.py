@@ -53,6 +53,19 @@ def _may_write(user: Node, tensor: Node) -> bool:
     return user.kind is Kind.OTHER or (user.in_place and user.source is tensor)
 
 
+def _layout_is_hidden(view: Node) -> bool:
+    """Whether a contiguous tensor can stand for `view`, which `.contiguous()` would copy."""
+
+    def hides(user: Node) -> bool:
+        if user.kind is Kind.CONTIGUOUS:
+            return is_scratch(view)
+        if user.kind is Kind.TRIM or (user.in_place and user.source is view):
+            return _layout_is_hidden(user)
+        return user.kind in _MAKE_A_TENSOR or user.kind is Kind.SIZE
+
+    return all(map(hides, view.users))
+
+
 def find_blocks(graph: Graph) -> list[Block]:
     matcher = _Matcher(graph)
     blocks = [Block(node, [node]) for node in graph.nodes if node.kind is Kind.CONV]
@@ -123,7 +136,8 @@ class _Matcher:
                 isinstance(term, Node) or (type(term) is int and term == 0) for term in terms
             )
         if node.kind is Kind.TRIM and (padding := block.conv.detail.padding) is not None:
-            return all(padding[i] + block.extra_padding[i] >= node.detail[i] for i in (0, 1))
+            fits = all(padding[i] + block.extra_padding[i] >= node.detail[i] for i in (0, 1))
+            return fits and _layout_is_hidden(node)
         return node.kind is Kind.CONTIGUOUS
 
     @staticmethod
