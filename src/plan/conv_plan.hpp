@@ -95,8 +95,7 @@ constexpr ConvPlan make_conv_plan(const ConvShape& shape, const Machine& machine
   plan.plane_bytes = plane_bytes(shape.element_bytes, plan.window_rows);
   plan.step_weight_bytes = plan.tile_rows * depth_bytes;
   plan.slot_bytes = 2 * plan.plane_bytes + plan.steps_per_stage * plan.step_weight_bytes;
-  plan.buffer_bytes = 8 * std::max(piece_pitch(shape.element_bytes, choice.columns),
-                                   choice.folded ? fold_pitch(choice.columns) : 0);
+  plan.buffer_bytes = 8 * piece_pitch(shape.element_bytes, choice.columns);
   const int fixed_bytes = barrier_bytes + consumer_warps * plan.buffer_bytes;
   plan.slots = std::min(choice.slot_limit, (machine.shared_bytes - fixed_bytes) / plan.slot_bytes);
   plan.shared_bytes = fixed_bytes + plan.slots * plan.slot_bytes;
@@ -112,7 +111,9 @@ constexpr std::int64_t pieces_per_row(const ConvShape& shape, const ConvPlan& pl
 /// A stage is filled by a team of producer warps. There are never more teams than slots: one that
 /// ran two rounds ahead would misread the barrier's parity.
 constexpr int team_size(int slots) { return slots == producer_warps ? 1 : 2; }
-constexpr int producer_teams(int slots) { return std::min(slots, producer_warps / team_size(slots)); }
+constexpr int producer_teams(int slots) {
+  return std::min(slots, producer_warps / team_size(slots));
+}
 
 /// An estimate in clock cycles, good for ranking plans.
 constexpr float conv_cycles(const ConvShape& shape, const Machine& machine, const ConvPlan& plan) {
@@ -156,6 +157,18 @@ constexpr void for_each_conv_plan(const ConvShape& shape, const Machine& machine
   }
 }
 
+/// Packed weights are [channel tile][depth step][product][step][plane][row] chunks.
+constexpr std::int64_t packed_chunks(const ConvShape& shape, const ConvPlan& plan) {
+  return std::int64_t{plan.channel_tiles} * plan.depth_steps * shape.products * plan.steps * 2 *
+         plan.tile_rows;
+}
+
+/// Holds for every plan, so that sizing a workspace needs no planning.
+constexpr std::int64_t max_packed_chunks(const ConvShape& shape) {
+  return std::int64_t{round_up(shape.out_channels, max_tile_rows)} * shape.products * shape.taps *
+         2 * ceil_div(shape.in_channels * shape.element_bytes, depth_bytes);
+}
+
 inline ConvPlan plan_conv(const ConvShape& shape, const Machine& machine) {
   ConvPlan best{};
   float fewest = std::numeric_limits<float>::infinity();
@@ -167,15 +180,10 @@ inline ConvPlan plan_conv(const ConvShape& shape, const Machine& machine) {
     }
   });
   if (best.slots < 2) throw Error("the shared memory limit is too low for the convolution");
-  if (best.tiles > std::numeric_limits<int>::max() / 2) throw Error("the tensor is too large");
+  constexpr int most = std::numeric_limits<int>::max() / 4;
+  if (best.tiles * best.column_workers > most) throw Error("the tensor is too large");
+  if (packed_chunks(shape, best) > most) throw Error("the weight is too large");
   return best;
-}
-
-/// Packed weights are [channel tile][depth step][product][step][plane][row] chunks. This bound
-/// holds for every plan, so that sizing a workspace needs no planning.
-constexpr std::int64_t max_packed_chunks(const ConvShape& shape) {
-  return std::int64_t{round_up(shape.out_channels, max_tile_rows)} * shape.products * shape.taps *
-         2 * ceil_div(shape.in_channels * shape.element_bytes, depth_bytes);
 }
 
 }  // namespace atrous::plan

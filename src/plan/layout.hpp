@@ -68,11 +68,7 @@ constexpr int piece_pitch(int element_bytes, int columns) {
   return piece_bytes(element_bytes, columns) + 8 * element_bytes;
 }
 
-/// Folding shifts one half of the accumulators by the dilation, in segments with this overlap.
+/// Folding costs as many columns as the dilation, and code for each 8 of them.
 inline constexpr int max_folded_dilation = 32;
-constexpr int fold_segment(int columns) { return columns < 128 ? columns : 128; }
-constexpr int fold_pitch(int columns) {
-  return (fold_segment(columns) + max_folded_dilation + 8) * 4;
-}
 
 }  // namespace atrous::plan

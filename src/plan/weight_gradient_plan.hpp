@@ -42,6 +42,21 @@ struct WeightGradientChoice {
   int patch_taps;
   int patch_groups;  ///< Of `fragment_channels` input channels.
   int stage_length;  ///< Positions: a multiple of 8 chunks.
+  bool prestaged;
+};
+
+/// Operands that were staged into global memory come in parts of this many chunks.
+inline constexpr int prestaged_part_chunks = 256;
+
+struct PrestagedShape {
+  int planes;
+  int bands;
+  std::int64_t plane_chunks;
+  std::int64_t band_chunks;
+
+  [[nodiscard]] constexpr std::int64_t sample_chunks() const {
+    return planes * plane_chunks + bands * band_chunks;
+  }
 };
 
 struct WeightGradientPlan {
@@ -56,6 +71,11 @@ struct WeightGradientPlan {
   int stage_length;
   std::int64_t length_stages;
   int splits;
+
+  /// Prestaging takes the batch in rounds, to keep its workspace small. Each has its own splits.
+  bool prestaged;
+  int rounds;
+  std::int64_t round_batch;
 
   int window_rows;
   int planes;
@@ -85,8 +105,11 @@ constexpr WeightGradientPlan make_weight_gradient_plan(const ConvShape& shape,
 
   plan.stage_length = choice.stage_length;
   plan.length_stages = ceil_div(shape.out_length, choice.stage_length);
+  plan.prestaged = choice.prestaged;
+  plan.round_batch = choice.prestaged ? ceil_div(shape.batch, 4) : shape.batch;
+  plan.rounds = choice.prestaged ? static_cast<int>(ceil_div(shape.batch, plan.round_batch)) : 1;
   plan.splits = static_cast<int>(std::max<std::int64_t>(
-      1, std::min(machine.multiprocessors / plan.patches, shape.batch * plan.length_stages)));
+      1, std::min(machine.multiprocessors / plan.patches, plan.round_batch * plan.length_stages)));
   plan.padded_columns = plan.column_patches * choice.tile.columns;
   plan.partial_floats = (std::int64_t{shape.taps} * shape.in_channels + 1) * plan.padded_columns;
 
@@ -96,12 +119,25 @@ constexpr WeightGradientPlan make_weight_gradient_plan(const ConvShape& shape,
   plan.planes = plan.patch_groups * fragment_channels * shape.element_bytes / chunk_bytes;
   plan.plane_bytes = plane_bytes(shape.element_bytes, plan.window_rows);
   plan.band_bytes = raw_bytes(band_channels, shape.element_bytes, choice.stage_length);
+  if (choice.prestaged) {
+    plan.plane_bytes = plane_lead_bytes + round_up(plan.window_rows * chunk_bytes, line_bytes);
+    plan.band_bytes = band_channels * choice.stage_length * shape.element_bytes;
+  }
   plan.slot_bytes =
       plan.planes * plan.plane_bytes + choice.tile.columns / band_channels * plan.band_bytes;
   plan.slots =
       std::min(max_gradient_slots, (machine.shared_bytes - barrier_bytes) / plan.slot_bytes);
   plan.shared_bytes = barrier_bytes + plan.slots * plan.slot_bytes;
   return plan;
+}
+
+constexpr PrestagedShape prestaged_shape(const ConvShape& shape, const WeightGradientPlan& plan) {
+  const std::int64_t length = plan.length_stages * plan.stage_length;
+  const std::int64_t halo = std::int64_t{plan.tap_patches * plan.patch_taps - 1} * shape.dilation;
+  return {
+      plan.group_patches * plan.planes, plan.padded_columns / band_channels,
+      round_up(length + halo, prestaged_part_chunks),
+      round_up(length * shape.element_bytes * band_channels / chunk_bytes, prestaged_part_chunks)};
 }
 
 /// An estimate in clock cycles, good for ranking plans.
@@ -117,11 +153,22 @@ constexpr float weight_gradient_cycles(const ConvShape& shape, const Machine& ma
   const auto items = static_cast<float>(ceil_div(plan.planes + bands, producer_warps));
   const float largest = static_cast<float>(std::max(plan.plane_bytes, plan.band_bytes));
   const float produce = items * (600 + largest / 6) + (plan.slots == 2 ? 1200.F : 0.F);
-  const float stage = std::max({multiply, shared_traffic, produce, slot_bytes / 28});
+  const float stage =
+      plan.prestaged ? std::max({multiply, shared_traffic - slot_bytes / 64, slot_bytes / 24}) *
+                           (plan.slots == 2 ? 1.2F : 1)
+                     : std::max({multiply, shared_traffic, produce, slot_bytes / 28});
   const auto stages = static_cast<float>(ceil_div(shape.batch * plan.length_stages, plan.splits));
   const auto waves = static_cast<float>(ceil_div(plan.patches, machine.multiprocessors));
   const float results = 60 * columns * static_cast<float>(plan.tile.fragments);
-  return waves * (produce + stages * static_cast<float>(shape.products) * stage + results);
+  const float prestage =
+      plan.prestaged
+          ? static_cast<float>(plan.rounds) * 15000 +
+                static_cast<float>(shape.batch * prestaged_shape(shape, plan).sample_chunks() /
+                                   machine.multiprocessors) *
+                    3.3F
+          : 0;
+  return prestage +
+         waves * (produce + stages * static_cast<float>(shape.products) * stage + results);
 }
 
 /// Calls `visit` with each promising plan that fits and has a kernel.
@@ -143,13 +190,14 @@ constexpr void for_each_weight_gradient_plan(const ConvShape& shape, const Machi
     }
     return found > 0;
   };
-  const auto visit_tiles = [&](const auto& tiles) {
+  const auto visit_tiles = [&](const auto& tiles, bool prestaged = false) {
     for (const WarpTile tile : tiles) {
       if (tile.columns > tiles[0].columns && tile.columns >= shape.out_channels + 32) continue;
       const int room = tile.fragments * consumer_warps;
       for (int taps = std::min(shape.taps, room);; taps = ceil_div(taps, 2)) {
         int patch_groups = std::min(groups, room / taps);
-        while (!visit_lengths({tile, taps, patch_groups, 0}) && patch_groups > 1) patch_groups /= 2;
+        while (!visit_lengths({tile, taps, patch_groups, 0, prestaged}) && patch_groups > 1)
+          patch_groups /= 2;
         // Fewer taps pay only by fitting more channels, or by shortening a long halo.
         const bool short_halo = std::int64_t{taps - 1} * shape.dilation <= 32;
         if (taps == 1 || (short_halo && (patch_groups == groups || taps <= 3))) break;
@@ -161,6 +209,15 @@ constexpr void for_each_weight_gradient_plan(const ConvShape& shape, const Machi
                   : visit_tiles(gradient_tiles<false, false>());
   } else {
     visit_tiles(machine.wgmma ? gradient_tiles<true, true>() : gradient_tiles<false, true>());
+  }
+  // Prestaging pays only if operands are staged often, and its padding must stay modest.
+  const std::int64_t span = std::int64_t{shape.taps - 1} * shape.dilation;
+  const bool repeats =
+      std::int64_t{shape.in_channels} * shape.out_channels * (span > 256 ? shape.taps : 1) >=
+      1 << 15;
+  if (machine.wgmma && shape.products == 1 && shape.batch > 0 && repeats &&
+      span <= shape.out_length) {
+    visit_tiles(std::to_array<WarpTile>({{64, 3}, {128, 2}}), true);
   }
 }
 

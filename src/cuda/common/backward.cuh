@@ -25,6 +25,7 @@ struct BackwardPlan {
   float* mean_gradients = nullptr;
   float* partials = nullptr;
   double2* dy_moments = nullptr;
+  Prestaged prestaged;
   std::size_t bytes = 0;
 
   BackwardPlan(const Problem& problem, const ConvGradientArgs& args, const plan::Machine& gpu)
@@ -51,7 +52,14 @@ struct BackwardPlan {
       mean_gradients = first.take<float>(2 * problem.in_channels);
     }
     WorkspaceCarver second(base);
-    partials = second.take<float>(weights.splits * weights.partial_floats);
+    partials = second.take<float>(weights.partial_floats * weights.splits * weights.rounds);
+    if (weights.prestaged) {
+      const plan::PrestagedShape shape =
+          plan::prestaged_shape(plan::forward_shape(problem), weights);
+      prestaged = {second.take<Words>(weights.round_batch * shape.planes * shape.plane_chunks),
+                   second.take<Words>(weights.round_batch * shape.bands * shape.band_chunks),
+                   shape};
+    }
     dy_moments = take_partial_moments(second, problem.out_channels);
     bytes = std::max(first.used(), second.used());
   }
@@ -95,21 +103,6 @@ void run_input_gradient(const Problem& problem, const ConvGradientArgs& args,
   }
 }
 
-template <class Arch, class T>
-void run_weight_gradient(const Problem& problem, const ConvGradientArgs& args,
-                         const BackwardPlan& plan, const Context& context) {
-  const plan::ConvShape shape = plan::forward_shape(problem);
-  launch_weight_gradient<Arch, T>({shape,
-                                   plan.weights, input_source(shape, args.x), output_source(shape, args.dy),
-                                   {args.saved_norm, problem.pre.slope},
-                                   args.dbias.data != nullptr,
-                                   plan.partials,
-                                   Divisor(static_cast<int>(plan.weights.length_stages))},
-                                  context);
-  launch_sum_weight_gradient<Arch>({shape, plan.weights, plan.partials, args.dweight, args.dbias},
-                                   context);
-}
-
 /// Writes each channel's moments, or its sum.
 template <class Arch, class T>
 void run_moments(const Extent& extent, Signal signal, double2* partial_sums, double* moments,
@@ -122,15 +115,49 @@ void run_moments(const Extent& extent, Signal signal, double2* partial_sums, dou
 }
 
 template <class Arch, class T>
-void run_conv_gradients(const Problem& problem, const ConvGradientArgs& args,
-                        const BackwardPlan& plan, const Context& context) {
-  if (plan.runs_input_gradient) run_input_gradient<Arch, T>(problem, args, plan, context);
-  if (args.dweight.data != nullptr) {
-    run_weight_gradient<Arch, T>(problem, args, plan, context);
-  } else if (args.dbias.data != nullptr) {
+void run_weight_gradient(const Problem& problem, const ConvGradientArgs& args,
+                         const BackwardPlan& plan, const Context& context) {
+  const plan::WeightGradientPlan& weights = plan.weights;
+  const plan::ConvShape shape = plan::forward_shape(problem);
+  // The kernel sums dy as it stages it.
+  const bool sums_bias = args.dweight.data != nullptr && !weights.prestaged;
+  if (args.dbias.data != nullptr && !sums_bias) {
     run_moments<Arch, T>(output_extent(problem), args.dy, plan.dy_moments, nullptr, args.dbias,
                          context);
   }
+  if (args.dweight.data == nullptr) return;
+
+  const MutableArray dbias = sums_bias ? args.dbias : MutableArray{};
+  WeightGradientParams params{shape,
+                              weights,
+                              input_source(shape, args.x),
+                              output_source(shape, args.dy),
+                              {args.saved_norm, problem.pre.slope},
+                              dbias.data != nullptr,
+                              plan.partials,
+                              Divisor(static_cast<int>(weights.length_stages)),
+                              plan.prestaged};
+  for (int round = 0; round < weights.rounds; ++round) {
+    params.shape.batch = std::min(weights.round_batch, shape.batch - round * weights.round_batch);
+    if constexpr (Arch::is_hopper) {
+      if (weights.prestaged) {
+        launch_prestage<Arch, T>(params.shape, params.x, params.dy, params.prologue, plan.prestaged,
+                                 context);
+      }
+    }
+    launch_weight_gradient<Arch, T>(params, context);
+    params.x.data += weights.round_batch * params.x.sample_pitch;
+    params.dy.data += weights.round_batch * params.dy.sample_pitch;
+    params.partials += weights.splits * weights.partial_floats;
+  }
+  launch_sum_weight_gradient<Arch>({shape, weights, plan.partials, args.dweight, dbias}, context);
+}
+
+template <class Arch, class T>
+void run_conv_gradients(const Problem& problem, const ConvGradientArgs& args,
+                        const BackwardPlan& plan, const Context& context) {
+  if (plan.runs_input_gradient) run_input_gradient<Arch, T>(problem, args, plan, context);
+  run_weight_gradient<Arch, T>(problem, args, plan, context);
 }
 
 }  // namespace atrous::cuda

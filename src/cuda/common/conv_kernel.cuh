@@ -80,13 +80,12 @@ template <class Arch, class T, bool Split>
 __device__ void produce_conv_stages(const ConvWork& work, Ring ring, int warp) {
   const plan::ConvPlan& plan = work.plan;
   const int teams = plan::producer_teams(plan.slots);
- const int team_size = plan::team_size(plan.slots);
+  const int team_size = plan::team_size(plan.slots);
   const int first_plane = team_size == 2 ? warp % 2 : 0;
   const int last_plane = team_size == 2 ? first_plane : 1;
   int stage = team_size == 2 ? warp / 2 : warp;
   if (stage >= teams) return;
   ring.advance(stage);
-  
 
   for (int tile_index = static_cast<int>(blockIdx.x);; stage += teams) {
     for (; stage >= work.stages; stage -= work.stages) tile_index += static_cast<int>(gridDim.x);
@@ -101,7 +100,7 @@ __device__ void produce_conv_stages(const ConvWork& work, Ring ring, int warp) {
                            plan.window_rows);
 
     const SharedAddress planes = ring.data() + plan::plane_lead_bytes;
- ring.await_empty();
+    ring.await_empty();
 #pragma unroll 1
     for (int p = first_plane; p <= last_plane; ++p) {
       request_plane(window, first_channel + p * chunk_elements<T>, planes + p * plan.plane_bytes);
@@ -139,7 +138,8 @@ __device__ void produce_conv_stages(const ConvWork& work, Ring ring, int warp) {
 /// Asks for the rows that the epilogue will load, unless staging brings them in anyway.
 template <class T>
 __device__ void prefetch_side(const Signal& side, const ConvWork& work, const Patch& patch) {
-  if (side.data == nullptr || reinterpret_cast<std::uintptr_t>(side.data) == work.input.data) return;
+  if (side.data == nullptr || reinterpret_cast<std::uintptr_t>(side.data) == work.input.data)
+    return;
   for (int row = lane_index() / 2; row < patch.channels; row += 16) {
     const T* start = row_of<T>(side, patch.sample, patch.first_channel + row) + patch.position;
     constexpr int line = 128 / element_bytes<T>;
@@ -155,7 +155,8 @@ __device__ void consume_conv_stages(const ConvParams<Finisher>& params, Ring rin
   const auto& [work, finisher, alignment] = params;
   using Engine = typename Arch::template ConvEngine<T, Columns>;
   constexpr int groups = Folded ? 1 : 2 * Engine::fragments;
-  constexpr int registers = (Arch::is_hopper ? 164 : 84) - (Split ? 16 : 0) - 8 * (Finisher::side_count - 1);
+  constexpr int registers =
+      (Arch::is_hopper ? 164 : 84) - (Split ? 16 : 0) - 18 * (Finisher::side_count - 1);
   using Finish = Epilogue<T, groups, Columns, registers, Finisher>;
   using Sums = float[Engine::fragments][Columns / 2];
   const plan::ConvPlan& plan = work.plan;
@@ -215,8 +216,8 @@ __device__ void consume_conv_stages(const ConvParams<Finisher>& params, Ring rin
       SharedAddress weights = ring.data() + weights_offset;
       SharedAddress input = ring.data() + input_offset;
       if constexpr (Split) zero(sums);
- ring.await_full();
- Engine::multiply(sums, weights, plan.step_weight_bytes / 2, input, plan.plane_bytes);
+      ring.await_full();
+      Engine::multiply(sums, weights, plan.step_weight_bytes / 2, input, plan.plane_bytes);
       input += steps_left > 0 ? work.hop_bytes : work.first_hop_bytes;
       if (steps_left <= 0) steps_left = plan.steps;
       const int steps = steps_left < plan.steps_per_stage ? steps_left : plan.steps_per_stage;
@@ -242,7 +243,7 @@ __device__ void consume_conv_stages(const ConvParams<Finisher>& params, Ring rin
     Finish epilogue(finisher, alignment, patch, buffer);
     Engine::await_all(sums);
     if (busy_slot >= 0) ring.mark_empty(busy_slot);
-    if constexpr (Folded) unfold(results[0], work.shape.dilation, buffer);
+    if constexpr (Folded) unfold(results[0], work.shape.dilation);
     epilogue.finish(results);
   }
 }

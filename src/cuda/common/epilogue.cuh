@@ -131,7 +131,7 @@ class Epilogue {
     output_corner_ = corner(finisher.output);
 #pragma unroll
     for (int s = 0; s < side_count; ++s) side_corners_[s] = corner(finisher.sides[s]);
-    load_sides<0, loads_after(0, 0)>();
+    load_sides<0, first_loads()>();
   }
 
   /// Rounding all results first frees half the registers of a 16-bit type.
@@ -148,6 +148,7 @@ class Epilogue {
         pairs_[group][block] = ptx::opaque(static_cast<int>(ptx::pack<T>(pair[0], pair[1])));
       }
     }
+    load_sides<first_loads(), loads_after(0, 0)>();
     finish_from<0>();
   }
 
@@ -163,6 +164,11 @@ class Epilogue {
                                                      : fragments * (Columns - column(spilled)) / 2;
     const int ahead = std::max((Registers - in_use) / (4 * lane_chunks + 2), side_count);
     return std::min(finished_halves * side_count + ahead, 2 * pieces * side_count);
+  }
+
+  /// Unfolding comes between these and the rest, and needs registers of its own.
+  __device__ static constexpr int first_loads() {
+    return Groups == 1 && Columns == 256 ? 1 : loads_after(0, 0);
   }
 
   template <int Piece>

@@ -50,7 +50,11 @@ void run_forward(const Problem& problem, const ForwardArgs& args, const plan::Ma
       {shape, plan, args.weight, false, workspace.packed_weights, args.bias, workspace.padded_bias},
       norm, context);
   launch_conv<Arch, T>(
-      {shape, plan, input_source(shape, args.x), {table, problem.pre.slope}, workspace.packed_weights},
+      {shape,
+       plan,
+       input_source(shape, args.x),
+       {table, problem.pre.slope},
+       workspace.packed_weights},
       OutputFinisher<T>{
           args.y, {args.residual}, workspace.padded_bias, problem.mid.slope, problem.post.slope},
       machine, context);

@@ -127,8 +127,7 @@ __global__ void __launch_bounds__(prepare_threads)
 template <class Arch, class T>
 void launch_prepare(const PackJob& pack, const NormJob& norm, const Context& context) {
   const plan::ConvPlan& plan = pack.plan;
-  const int chunks =
-      plan.channel_tiles * plan.depth_steps * pack.shape.products * plan.steps * 2 * plan.tile_rows;
+  const auto chunks = static_cast<int>(plan::packed_chunks(pack.shape, plan));
   const int norm_blocks = norm.table == nullptr ? 0 : ceil_div(norm.channels, prepare_threads / 32);
   launch<Arch, prepare_kernel<Arch, T>>(
       {norm_blocks + ceil_div(chunks, prepare_threads), prepare_threads}, context,

@@ -37,7 +37,8 @@ __global__ void __launch_bounds__(32 * reduction_warps)
     sum = {sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w};
   };
 #pragma unroll 8
-  for (int split = warp % sharing_warps; exists && split < plan.splits; split += sharing_warps) {
+  for (int split = warp % sharing_warps; exists && split < plan.splits * plan.rounds;
+       split += sharing_warps) {
     add(*reinterpret_cast<const float4*>(partials + split * plan.partial_floats + at));
   }
   warp_sums[warp][lane_index()] = sum;
@@ -60,7 +61,8 @@ __global__ void __launch_bounds__(32 * reduction_warps)
 
 template <class Arch>
 void launch_sum_weight_gradient(WeightSumParams params, const Context& context) {
-  params.sharing_warps = params.plan.splits > 32 ? 8 : params.plan.splits > 8 ? 2 : 1;
+  const int splits = params.plan.splits * params.plan.rounds;
+  params.sharing_warps = splits > 32 ? 8 : splits > 8 ? 2 : 1;
   const std::int64_t warps = ceil_div(params.plan.partial_floats, 128) * params.sharing_warps;
   launch<Arch, sum_weight_gradient_kernel<Arch>>(
       {ceil_div(warps, reduction_warps), 32 * reduction_warps}, context, params);

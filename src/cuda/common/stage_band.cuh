@@ -50,15 +50,14 @@ __device__ float finish_band(const Window<T>& window, int first_channel, Part pa
   const int lane_chunk = lane_index() / 8;
   const int shift = window.shift(first_channel + channel);
   const bool is_aligned = window.has_one_shift() && shift == 0;
-  
+
   Words raw[2][2];  // Two chunks, each with the one that follows it.
   const auto read = [&](SharedAddress group) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (i >= 2 && is_aligned) break;
-      raw[i % 2][i / 2] =
-          ptx::load_shared_chunk(group + window.raw_offset(first_channel, channel,
-                                                          lane_chunk + i % 2 * 4 + i / 2));
+      raw[i % 2][i / 2] = ptx::load_shared_chunk(
+          group + window.raw_offset(first_channel, channel, lane_chunk + i % 2 * 4 + i / 2));
     }
   };
   read(band);

@@ -45,7 +45,6 @@ class PairTransposer {
  public:
   __device__ PairTransposer(const Window<T>& window, int first_channel, SharedAddress plane)
       : normalize_(staged_norm<T>(plane, lane_index() / 4)) {
-    
 #pragma unroll
     for (int odd = 0; odd < 2; ++odd) {
       read_[odd] = window.raw_offset(first_channel, lane_index() % 8, 4 * odd + lane_index() / 8) -

@@ -25,7 +25,8 @@ __device__ void zero(float (&sums)[Fragments][Count]) {
 template <int Fragments, int Count>
 __device__ void add(const float (&sums)[Fragments][Count], float (&totals)[Fragments][Count]) {
 #pragma unroll
-  for (int i = 0; i < Fragments * Count; ++i) totals[i / Count][i % Count] += sums[i / Count][i % Count];
+  for (int i = 0; i < Fragments * Count; ++i)
+    totals[i / Count][i % Count] += sums[i / Count][i % Count];
 }
 
 }  // namespace atrous::cuda

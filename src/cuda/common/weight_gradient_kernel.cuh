@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "cuda/common/launch.cuh"
+#include "cuda/common/prestage.cuh"
 #include "cuda/common/ring.cuh"
 #include "cuda/common/stage_band.cuh"
 #include "cuda/common/stage_plane.cuh"
@@ -17,11 +18,12 @@ struct WeightGradientParams {
   plan::ConvShape shape;
   plan::WeightGradientPlan plan;
   Source x;
-Source dy;
+  Source dy;
   Prologue prologue;
   bool wants_bias;
   float* partials;
   Divisor length_stages;
+  Prestaged prestaged;
 };
 
 /// A block's patch of the weights and its share of the positions.
@@ -104,8 +106,7 @@ __device__ void produce_gradient_stages(const WeightGradientParams& params, Ring
       on_plane(x, block.first_channel + p * chunk_elements<T>, stage.product,
                slot.data() + plan::plane_lead_bytes + p * plan.plane_bytes);
     }
-    const Window<T> dy(params.dy, stage.sample,
-                       stage.position, plan.stage_length);
+    const Window<T> dy(params.dy, stage.sample, stage.position, plan.stage_length);
 #pragma unroll 1
     for (int b = first_band; b < bands; b += plan::producer_warps) {
       on_band(dy, block.first_column + b * plan::band_channels, stage.product,
@@ -157,6 +158,36 @@ __device__ void produce_gradient_stages(const WeightGradientParams& params, Ring
     const float sum = sum_over_lanes<8>(bias_sums[i]);
     const int band = first_band + i * plan::producer_warps;
     if (band < bands && lane_index() < 8) bias_row[band * plan::band_channels + lane_index()] = sum;
+  }
+}
+
+template <class T>
+__device__ void copy_prestaged_stages(const WeightGradientParams& params, Ring ring, int warp) {
+  const plan::WeightGradientPlan& plan = params.plan;
+  const GradientBlock block(params);
+  const int items = plan.planes + plan.tile.columns / plan::band_channels;
+  for (int index = 0; index < block.stages; ++index, ring.advance()) {
+    const auto [sample, position, product] = block.stage_at<false>(index);
+    ring.await_empty();
+    for (int item = warp + plan::producer_warps * lane_index(); item < items;
+         item += 32 * plan::producer_warps) {
+      const int band = item - plan.planes;
+      if (band < 0) {
+        ptx::copy_bulk(
+            ring.data() + plan::plane_lead_bytes + item * plan.plane_bytes - plane_skew<T>(item),
+            params.prestaged.plane_at(
+                sample, block.first_channel / chunk_elements<T> + item,
+                position + std::int64_t{block.first_tap} * params.shape.dilation),
+            plan.window_rows * plan::chunk_bytes, ring.full_barrier());
+      } else {
+        ptx::copy_bulk(
+            ring.data() + plan.planes * plan.plane_bytes + band * plan.band_bytes,
+            params.prestaged.band_at(sample, block.first_column / plan::band_channels + band,
+                                     position / chunk_elements<T> * plan::band_channels),
+            plan.band_bytes, ring.full_barrier());
+      }
+    }
+    ring.mark_full();
   }
 }
 
@@ -216,7 +247,7 @@ __device__ void consume_gradient_stages(const WeightGradientParams& params, Ring
         std::int64_t{plan.stage_length}, shape.out_length - block.stage_at<Split>(index).position));
     const SharedAddress bands = ring.data() + plan.planes * plan.plane_bytes;
     if constexpr (Split) zero(sums);
- ring.await_full();
+    ring.await_full();
     // Two sets of registers: one is read while the tensor cores use the other.
     Words activations[2][Fragments];
 #pragma unroll 1
@@ -271,6 +302,10 @@ __global__ void __launch_bounds__(ring_threads, 1)
     consume_gradient_stages<Arch, T, Columns, Fragments, Split>(params, ring, warp);
   } else {
     Arch::template become_producer<184>();
+    if constexpr (Arch::is_hopper && !Split) {
+      if (params.plan.prestaged)
+        return copy_prestaged_stages<T>(params, ring, warp - plan::consumer_warps);
+    }
     produce_gradient_stages<T, Split>(params, ring, warp - plan::consumer_warps);
   }
 }

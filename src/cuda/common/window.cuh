@@ -51,8 +51,11 @@ class Window {
         begin(clamp_row(-first_position)),
         end(clamp_row(source.length - first_position)),
         source_(source),
-        origin_(source.data + static_cast<unsigned>(sample) * source.sample_pitch + first_position * element_bytes<T>),
-        plain_channels_(source.length - first_position >= rows + chunk_elements<T> ? source.channels : source.inner_channels) {}
+        origin_(source.data + static_cast<unsigned>(sample) * source.sample_pitch +
+                first_position * element_bytes<T>),
+        plain_channels_(source.length - first_position >= rows + chunk_elements<T>
+                            ? source.channels
+                            : source.inner_channels) {}
 
   __device__ bool is_empty(int first_channel) const {
     return begin >= end || first_channel >= source_.channels;
@@ -60,10 +63,13 @@ class Window {
 
   /// How many bytes into a cache line a channel's row 0 lies.
   __device__ unsigned line_offset(int channel) const {
-    return (static_cast<unsigned>(origin_) + channel * static_cast<unsigned>(source_.pitch)) % line_bytes;
+    return (static_cast<unsigned>(origin_) + channel * static_cast<unsigned>(source_.pitch)) %
+           line_bytes;
   }
   /// How many elements into a chunk.
-  __device__ int shift(int channel) const { return line_offset(channel) % plan::chunk_bytes / element_bytes<T>; }
+  __device__ int shift(int channel) const {
+    return line_offset(channel) % plan::chunk_bytes / element_bytes<T>;
+  }
   __device__ bool has_one_shift() const { return source_.pitch % plan::chunk_bytes == 0; }
   __device__ bool has_odd_stride() const { return (source_.pitch & element_bytes<T>) != 0; }
 
@@ -86,7 +92,8 @@ class Window {
 #pragma unroll
     for (int q = 0; q < quads; ++q) {
       const int channel = 4 * q + lane_index() / 8;
-      const std::uintptr_t start = origin_ + skipped + static_cast<unsigned>(first_channel + channel) * source_.pitch;
+      const std::uintptr_t start =
+          origin_ + skipped + static_cast<unsigned>(first_channel + channel) * source_.pitch;
       const int lane_offset = lane_index() % 8 * plan::chunk_bytes;
       const int into = static_cast<int>(start % line_bytes);
       lines[q] = {(start & ~std::uintptr_t{line_bytes - 1}) | lane_offset,
@@ -97,7 +104,8 @@ class Window {
     if (first_channel + Channels > plain_channels_) {
 #pragma unroll
       for (int q = 0; q < quads; ++q) {
-        copy_with_care(lines[q], bytes, stride, first_channel + 4 * q + lane_index() / 8 < source_.channels);
+        copy_with_care(lines[q], bytes, stride,
+                       first_channel + 4 * q + lane_index() / 8 < source_.channels);
       }
       return;
     }
@@ -127,7 +135,9 @@ class Window {
     SharedAddress to;
     int left;  // Bytes from here to the end of the row.
 
-    __device__ bool is_inside(int bytes) const { return left > 0 && left < bytes + plan::chunk_bytes; }
+    __device__ bool is_inside(int bytes) const {
+      return left > 0 && left < bytes + plan::chunk_bytes;
+    }
     __device__ void advance(int count, int stride) {
       from += count * line_bytes;
       to += count * stride;

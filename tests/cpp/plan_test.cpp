@@ -1,0 +1,148 @@
+// The GPU kernels' tiling and shared-memory arithmetic, which needs no GPU.
+#include <gtest/gtest.h>
+
+#include <array>
+#include <cstdint>
+#include <limits>
+#include <random>
+#include <set>
+#include <vector>
+
+#include "plan/conv_plan.hpp"
+#include "plan/weight_gradient_plan.hpp"
+
+namespace atrous::plan {
+namespace {
+
+constexpr Machine hopper{.wgmma = true, .multiprocessors = 132, .shared_bytes = 227 * 1024};
+constexpr Machine ampere{.wgmma = false, .multiprocessors = 108, .shared_bytes = 163 * 1024};
+constexpr Machine rtx{.wgmma = false, .multiprocessors = 46, .shared_bytes = 99 * 1024};
+constexpr std::array machines{hopper, ampere, rtx};
+
+std::vector<ConvShape> random_shapes() {
+  std::mt19937 random(7);  // NOLINT(bugprone-random-generator-seed): repeatable on purpose.
+  const auto up_to_power = [&](unsigned bits) {
+    const auto limit = std::uint32_t{1} << random() % (bits + 1);
+    return static_cast<std::int64_t>(1 + random() % limit);
+  };
+  std::vector<ConvShape> shapes;
+  while (shapes.size() < 600) {
+    Problem problem{.batch = up_to_power(7),
+                    .in_channels = up_to_power(11),
+                    .out_channels = up_to_power(11),
+                    .length = up_to_power(20),
+                    .kernel_size = up_to_power(7),
+                    .dilation = up_to_power(13),
+                    .type = random() % 2 == 0 ? DataType::f32 : DataType::bf16,
+                    .allow_tf32 = random() % 4 != 0};
+    problem.pad_left = (problem.kernel_size - 1) * problem.dilation;
+    shapes.push_back(forward_shape(problem));
+    shapes.push_back(input_gradient_shape(problem));
+  }
+  return shapes;
+}
+
+TEST(Divisor, AgreesWithDivision) {
+  constexpr int most = std::numeric_limits<int>::max();
+  for (const int divisor : {1, 2, 3, 7, 41, 132, 4096, 4099, 65537, most / 2, most}) {
+    for (const int dividend : {0, 1, divisor - 1, divisor, most / divisor * divisor - 1, most}) {
+      const auto [quotient, remainder] = Divisor(divisor).divide(dividend);
+      EXPECT_EQ(quotient, dividend / divisor) << dividend << " / " << divisor;
+      EXPECT_EQ(remainder, dividend % divisor) << dividend << " % " << divisor;
+    }
+  }
+}
+
+TEST(Layout, RawChunksOfEightChannelsCoverAllBanks) {
+  for (int pitch = chunk_bytes; pitch <= 2 * line_bytes; pitch += chunk_bytes) {
+    for (int chunk = 0; chunk < 2 * line_chunks; ++chunk) {
+      std::set<int> banks;
+      for (int channel = 0; channel < 8; ++channel) {
+        const int phase = channel * pitch % line_bytes / chunk_bytes;
+        banks.insert(raw_offset(8, swizzle_shift(pitch), channel, chunk + phase) % line_bytes);
+      }
+      EXPECT_EQ(banks.size(), 8U) << "pitch " << pitch << ", chunk " << chunk;
+    }
+  }
+}
+
+TEST(Layout, APlaneHoldsItsRowsAtAnyAlignment) {
+  for (const int element_bytes : {2, 4}) {
+    const int channels = chunk_bytes / element_bytes;
+    for (int rows = 1; rows < 300; ++rows) {
+      const int room = plane_bytes(element_bytes, rows) - plane_lead_bytes;
+      const int last_chunk = (line_bytes + (rows - 1) * element_bytes - 1) / chunk_bytes;
+      EXPECT_LT(raw_offset(channels, 0, channels - 1, last_chunk), room);
+      EXPECT_LE(ceil_div(rows + channels - 1, block_rows) * block_bytes, room);
+    }
+  }
+}
+
+TEST(ConvPlan, FoldedStepsReadEachTapOnceAndShareOnlyTapOne) {
+  for (int taps = 2; taps < 44; ++taps) {
+    std::vector<int> reads(taps);
+    for (int step = 0; step < ceil_div(taps, 2); ++step) {
+      ++reads.at(first_tap(step, taps, true));
+      ++reads.at(first_tap(step, taps, true) + 1);
+    }
+    std::vector<int> expected(taps, 1);
+    expected[1] += taps % 2;
+    EXPECT_EQ(reads, expected);
+  }
+}
+
+void expect_windows_reach_every_tap(const ConvShape& shape, const ConvPlan& plan) {
+  const int last_column = plan.tile_length - plan.worker_length + plan.columns;
+  for (int step = 0; step < plan.steps; ++step) {
+    const int first_step = step / plan.steps_per_stage * plan.steps_per_stage;
+    const int taps =
+        first_tap(step, shape.taps, plan.folded) - first_tap(first_step, shape.taps, plan.folded);
+    EXPECT_LE(last_column + taps * shape.dilation, plan.window_rows);
+  }
+}
+
+void expect_sound(const ConvShape& shape, const Machine& machine, const ConvPlan& plan) {
+  EXPECT_LE(plan.shared_bytes, machine.shared_bytes);
+  EXPECT_LE(producer_teams(plan.slots), plan.slots);
+  EXPECT_EQ(plan.slot_bytes % line_bytes, 0);
+  EXPECT_GE(plan.length_tiles * plan.tile_length, shape.out_length);
+  EXPECT_GE(plan.channel_tiles * plan.tile_channels, shape.out_channels);
+  EXPECT_LE(plan.worker_length + (plan.folded ? shape.dilation : 0), plan.columns);
+  EXPECT_LE(packed_chunks(shape, plan), max_packed_chunks(shape));
+  expect_windows_reach_every_tap(shape, plan);
+}
+
+TEST(ConvPlan, EveryShapeHasOneThatFitsAndCovers) {
+  for (const ConvShape& shape : random_shapes()) {
+    for (const Machine& machine : machines) expect_sound(shape, machine, plan_conv(shape, machine));
+  }
+}
+
+void expect_sound(const ConvShape& shape, const Machine& machine, const WeightGradientPlan& plan) {
+  EXPECT_LE(plan.shared_bytes, machine.shared_bytes);
+  EXPECT_LE(plan.patch_taps * plan.patch_groups, plan.tile.fragments * consumer_warps);
+  EXPECT_GE(plan.tap_patches * plan.patch_taps, shape.taps);
+  EXPECT_GE(plan.group_patches * plan.patch_groups * fragment_channels, shape.in_channels);
+  EXPECT_GE(plan.padded_columns, shape.out_channels);
+  EXPECT_GE(plan.length_stages * plan.stage_length, shape.out_length);
+  EXPECT_GE(plan.rounds * plan.round_batch, shape.batch);
+}
+
+TEST(WeightGradientPlan, EveryShapeHasOneThatFitsAndCovers) {
+  for (const ConvShape& shape : random_shapes()) {
+    for (const Machine& machine : machines) {
+      expect_sound(shape, machine, plan_weight_gradient(shape, machine));
+    }
+  }
+}
+
+TEST(Plans, TooLittleSharedMemoryIsAnError) {
+  constexpr Machine tiny{.wgmma = false, .multiprocessors = 8, .shared_bytes = 4096};
+  const ConvShape shape =
+      forward_shape({.batch = 1, .in_channels = 64, .out_channels = 64, .length = 100});
+  EXPECT_THROW(plan_conv(shape, tiny), Error);
+  EXPECT_THROW(plan_weight_gradient(shape, tiny), Error);
+}
+
+}  // namespace
+}  // namespace atrous::plan
