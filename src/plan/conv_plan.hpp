@@ -24,7 +24,6 @@ struct ConvChoice {
   /// dilation apart, which costs that many columns.
   bool folded = false;
   int step_groups = 1;
-  int slot_limit = max_slots;
 };
 
 struct ConvPlan {
@@ -97,8 +96,14 @@ constexpr ConvPlan make_conv_plan(const ConvShape& shape, const Machine& machine
   plan.slot_bytes = 2 * plan.plane_bytes + plan.steps_per_stage * plan.step_weight_bytes;
   plan.buffer_bytes = 8 * piece_pitch(shape.element_bytes, choice.columns);
   const int fixed_bytes = barrier_bytes + consumer_warps * plan.buffer_bytes;
-  plan.slots = std::min(choice.slot_limit, (machine.shared_bytes - fixed_bytes) / plan.slot_bytes);
+  plan.slots = std::min(max_slots, (machine.shared_bytes - fixed_bytes) / plan.slot_bytes);
   plan.shared_bytes = fixed_bytes + plan.slots * plan.slot_bytes;
+  return plan;
+}
+
+constexpr ConvPlan with_slots(ConvPlan plan, int slots) {
+  plan.shared_bytes += (slots - plan.slots) * plan.slot_bytes;
+  plan.slots = slots;
   return plan;
 }
 
@@ -115,23 +120,33 @@ constexpr int producer_teams(int slots) {
   return std::min(slots, producer_warps / team_size(slots));
 }
 
-/// An estimate in clock cycles, good for ranking plans.
+/// An estimate in clock cycles, good for ranking plans. The constants are fitted to an H100.
 constexpr float conv_cycles(const ConvShape& shape, const Machine& machine, const ConvPlan& plan) {
-  const auto rows = static_cast<float>(plan.window_rows);
-  const float steps = static_cast<float>(plan.steps) / static_cast<float>(plan.step_groups);
-  const auto columns = static_cast<float>(plan.columns);
+  const float rows = real(plan.window_rows);
+  const float columns = real(plan.columns);
+  const float steps = real(plan.steps) / real(plan.step_groups);
+  const float tile_bytes = real(plan.tile_length * plan.tile_channels * shape.element_bytes);
+
+  // A stage is bound by the tensor cores, shared memory's bandwidth, or the time to refill a slot.
   const float multiply = steps * (machine.wgmma ? columns : 3 * columns);
-  const float weight_bytes = steps * static_cast<float>(plan.step_weight_bytes);
-  const float shared_traffic = steps * (columns / 2 + 32) + rows + weight_bytes / 128;
-  const float cache_traffic = (rows * depth_bytes + weight_bytes) / 28;
-  const float refill = 1800 + 5 * rows / static_cast<float>(team_size(plan.slots));
-  const float stage = std::max({multiply + 40, shared_traffic, cache_traffic,
-                                (refill + multiply) / static_cast<float>(plan.slots)});
-  const auto stages =
-      static_cast<float>(plan.depth_steps * shape.products) * static_cast<float>(plan.step_groups);
-  const float epilogue = 700 + 4 * columns * static_cast<float>(shape.element_bytes);
-  const auto waves = static_cast<float>(ceil_div(plan.tiles, machine.multiprocessors));
-  return refill + waves * (stages * stage + epilogue);
+  const float shared =
+      steps * (0.75F * columns + real(plan.step_weight_bytes) / 128) + 0.86F * rows;
+  const float refill = 3000 + 4.6F * rows / real(team_size(plan.slots));
+  const float stage =
+      std::max({std::max(multiply, shared) + 150, refill / real(producer_teams(plan.slots)),
+                (refill + multiply) / real(plan.slots)});
+  const float stages = real(plan.depth_steps * shape.products) * real(plan.step_groups);
+  const float epilogue =
+      1500 + tile_bytes * (shape.is_gradient ? 0.11F : 0.023F) + (plan.folded ? 1.8F * columns : 0);
+  const float compute =
+      real(ceil_div(plan.tiles, machine.multiprocessors)) * (stages * stage + epilogue);
+
+  // The more a block has in flight, the likelier that the epilogue's reads have left the L2 cache.
+  const float in_flight = real(plan.slots) * rows * depth_bytes + 0.76F * tile_bytes;
+  const float channels = real(shape.in_channels + (shape.is_gradient ? 2 : 1) * shape.out_channels);
+  const float bytes = channels * real(shape.batch * shape.out_length * shape.element_bytes);
+  const float memory = bytes / real(machine.multiprocessors) / 9.5F * (1 + in_flight / 2.2e6F);
+  return refill + std::max(compute, memory) + 0.12F * std::min(compute, memory);
 }
 
 /// Calls `visit` with each plan that fits and has a kernel.
@@ -143,6 +158,7 @@ constexpr void for_each_conv_plan(const ConvShape& shape, const Machine& machine
   const bool folded = machine.wgmma && shape.products == 1 && shape.out_channels <= 32 &&
                       shape.taps > 1 && shape.dilation <= max_folded_dilation;
   const int steps = conv_steps(shape, folded);
+  constexpr int enough_slots = producer_warps / 2;
   for (int columns = widest; columns >= narrowest; columns /= 2) {
     for (int row_workers = 1; row_workers * worker_rows <= max_tile_rows; row_workers *= 2) {
       if (row_workers > 1 && shape.out_channels <= row_workers * worker_rows / 2) break;
@@ -151,7 +167,8 @@ constexpr void for_each_conv_plan(const ConvShape& shape, const Machine& machine
         const ConvPlan plan =
             make_conv_plan(shape, machine, {columns, row_workers, folded, groups});
         if (plan.slots >= 2) visit(plan);
-        if (plan.slots > producer_warps / 2 || groups == steps) break;
+        if (plan.slots > enough_slots) visit(with_slots(plan, enough_slots));
+        if (plan.slots > enough_slots || groups == steps) break;
       }
     }
   }

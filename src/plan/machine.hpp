@@ -13,6 +13,9 @@ struct Machine {
   int shared_bytes = 0;
 };
 
+/// For the cost models.
+constexpr float real(std::int64_t count) { return static_cast<float>(count); }
+
 /// A bare convolution: the forward one, or the one that gives the input's gradient.
 struct ConvShape {
   std::int64_t batch = 0;
@@ -25,6 +28,7 @@ struct ConvShape {
   std::int64_t pad_left = 0;  ///< May be negative.
   int element_bytes = 0;
   int products = 1;  ///< 3 for fp32 accuracy: operands are split into two tf32 parts.
+  bool is_gradient = false;
 };
 
 constexpr ConvShape forward_shape(const Problem& problem) {
@@ -44,6 +48,7 @@ constexpr ConvShape forward_shape(const Problem& problem) {
 constexpr ConvShape input_gradient_shape(const Problem& problem) {
   const ConvShape forward = forward_shape(problem);
   ConvShape shape = forward;
+  shape.is_gradient = true;
   shape.in_channels = forward.out_channels;
   shape.out_channels = forward.in_channels;
   shape.in_length = forward.out_length;

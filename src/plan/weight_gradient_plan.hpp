@@ -140,84 +140,96 @@ constexpr PrestagedShape prestaged_shape(const ConvShape& shape, const WeightGra
       round_up(length * shape.element_bytes * band_channels / chunk_bytes, prestaged_part_chunks)};
 }
 
-/// An estimate in clock cycles, good for ranking plans.
+/// An estimate in clock cycles, good for ranking plans. The constants are fitted to an H100.
 constexpr float weight_gradient_cycles(const ConvShape& shape, const Machine& machine,
                                        const WeightGradientPlan& plan) {
   const int depth_steps = plan.stage_length * shape.element_bytes / depth_bytes;
-  const int bands = plan.tile.columns / band_channels;
-  const auto instructions = static_cast<float>(depth_steps * plan.tile.fragments);
-  const auto columns = static_cast<float>(plan.tile.columns);
-  const auto slot_bytes = static_cast<float>(plan.slot_bytes);
+  const float instructions = real(depth_steps) * real(plan.tile.fragments);
+  const float columns = real(plan.tile.columns);
+  const float slot_bytes = real(plan.slot_bytes);
+
+  // A stage is bound by the tensor cores, shared memory's bandwidth, or its producers.
   const float multiply = instructions * (machine.wgmma ? columns : 3 * columns) + 150;
-  const float shared_traffic = instructions * (columns / 2 + 32) + slot_bytes * 3 / 128;
-  const auto items = static_cast<float>(ceil_div(plan.planes + bands, producer_warps));
-  const float largest = static_cast<float>(std::max(plan.plane_bytes, plan.band_bytes));
-  const float produce = items * (600 + largest / 6) + (plan.slots == 2 ? 1200.F : 0.F);
-  const float stage =
-      plan.prestaged ? std::max({multiply, shared_traffic - slot_bytes / 64, slot_bytes / 24}) *
-                           (plan.slots == 2 ? 1.2F : 1)
-                     : std::max({multiply, shared_traffic, produce, slot_bytes / 28});
-  const auto stages = static_cast<float>(ceil_div(shape.batch * plan.length_stages, plan.splits));
-  const auto waves = static_cast<float>(ceil_div(plan.patches, machine.multiprocessors));
-  const float results = 60 * columns * static_cast<float>(plan.tile.fragments);
-  const float prestage =
-      plan.prestaged
-          ? static_cast<float>(plan.rounds) * 15000 +
-                static_cast<float>(shape.batch * prestaged_shape(shape, plan).sample_chunks() /
-                                   machine.multiprocessors) *
-                    3.3F
-          : 0;
-  return prestage +
-         waves * (produce + stages * static_cast<float>(shape.products) * stage + results);
+  const float shared =
+      instructions * (columns / 2 + 32) + slot_bytes * (plan.prestaged ? 1.F : 3.F) / 128;
+  const int items = ceil_div(plan.planes + plan.tile.columns / band_channels, producer_warps);
+  const float staging =
+      real(items) * (750 + real(std::max(plan.plane_bytes, plan.band_bytes)) / 6) +
+      (plan.slots == 2 ? 1200.F : 0.F);
+  const float produce = plan.prestaged ? slot_bytes / 32 : std::max(staging, slot_bytes / 28);
+  const float stage = std::max({multiply, shared, produce});
+
+  const float stages =
+      real(ceil_div(plan.round_batch * plan.length_stages, plan.splits) * shape.products);
+  const float results = 60 * columns * real(plan.tile.fragments);
+  const float waves = real(ceil_div(plan.patches, machine.multiprocessors));
+  float round = waves * (produce + stages * stage + results);
+  if (plan.prestaged) {
+    const float chunks = real(plan.round_batch * prestaged_shape(shape, plan).sample_chunks());
+    round += 12000 + 3.3F * chunks / real(machine.multiprocessors);
+  }
+  return real(plan.rounds) * round;
+}
+
+/// Visits the longest stages that fit, down to the first with room for more than two slots.
+template <class Visit>
+constexpr bool visit_stage_lengths(const ConvShape& shape, const Machine& machine,
+                                   WeightGradientChoice choice, Visit& visit) {
+  bool fits = false;
+  for (const int lines : {16, 12, 8, 6, 4, 3, 2, 1}) {
+    choice.stage_length = lines * line_bytes / shape.element_bytes;
+    if (lines > 1 && choice.stage_length >= 2 * shape.out_length) continue;
+    const int rows = choice.patch_groups * fragment_channels + choice.tile.columns;
+    if (2 * rows * lines * line_bytes > machine.shared_bytes) continue;
+    const WeightGradientPlan plan = make_weight_gradient_plan(shape, machine, choice);
+    if (plan.slots < 2) continue;
+    visit(plan);
+    fits = true;
+    if (plan.slots > 2) break;
+  }
+  return fits;
+}
+
+template <class Visit>
+constexpr void visit_patches(const ConvShape& shape, const Machine& machine, WarpTile tile,
+                             bool prestaged, Visit& visit) {
+  const int groups = ceil_div(shape.in_channels, fragment_channels);
+  const int room = tile.fragments * consumer_warps;
+  for (int taps = std::min(shape.taps, room);; taps = ceil_div(taps, 2)) {
+    WeightGradientChoice choice{tile, taps, std::min(groups, room / taps), 0, prestaged};
+    while (!visit_stage_lengths(shape, machine, choice, visit) && choice.patch_groups > 1) {
+      choice.patch_groups /= 2;
+    }
+    // Fewer taps pay only by fitting more channels, or by shortening a long halo.
+    const bool short_halo = std::int64_t{taps - 1} * shape.dilation <= 32;
+    if (taps == 1 || (short_halo && (choice.patch_groups == groups || taps <= 3))) return;
+  }
 }
 
 /// Calls `visit` with each promising plan that fits and has a kernel.
 template <class Visit>
 constexpr void for_each_weight_gradient_plan(const ConvShape& shape, const Machine& machine,
                                              Visit visit) {
-  const int groups = ceil_div(shape.in_channels, fragment_channels);
-  const int shortest = 8 * chunk_bytes / shape.element_bytes;
-  const auto visit_lengths = [&](WeightGradientChoice choice) {
-    int found = 0;
-    for (const int multiple : {16, 12, 8, 6, 4, 3, 2, 1}) {
-      choice.stage_length = multiple * shortest;
-      if (multiple > 1 && choice.stage_length >= 2 * shape.out_length) continue;
-      const WeightGradientPlan plan = make_weight_gradient_plan(shape, machine, choice);
-      if (plan.slots < 2) continue;
-      visit(plan);
-      ++found;
-      if (plan.slots > 2) break;
-    }
-    return found > 0;
-  };
-  const auto visit_tiles = [&](const auto& tiles, bool prestaged = false) {
-    for (const WarpTile tile : tiles) {
-      if (tile.columns > tiles[0].columns && tile.columns >= shape.out_channels + 32) continue;
-      const int room = tile.fragments * consumer_warps;
-      for (int taps = std::min(shape.taps, room);; taps = ceil_div(taps, 2)) {
-        int patch_groups = std::min(groups, room / taps);
-        while (!visit_lengths({tile, taps, patch_groups, 0, prestaged}) && patch_groups > 1)
-          patch_groups /= 2;
-        // Fewer taps pay only by fitting more channels, or by shortening a long halo.
-        const bool short_halo = std::int64_t{taps - 1} * shape.dilation <= 32;
-        if (taps == 1 || (short_halo && (patch_groups == groups || taps <= 3))) break;
-      }
-    }
-  };
-  if (shape.products == 1) {
-    machine.wgmma ? visit_tiles(gradient_tiles<true, false>())
-                  : visit_tiles(gradient_tiles<false, false>());
-  } else {
-    visit_tiles(machine.wgmma ? gradient_tiles<true, true>() : gradient_tiles<false, true>());
-  }
   // Prestaging pays only if operands are staged often, and its padding must stay modest.
   const std::int64_t span = std::int64_t{shape.taps - 1} * shape.dilation;
-  const bool repeats =
-      std::int64_t{shape.in_channels} * shape.out_channels * (span > 256 ? shape.taps : 1) >=
-      1 << 15;
-  if (machine.wgmma && shape.products == 1 && shape.batch > 0 && repeats &&
-      span <= shape.out_length) {
-    visit_tiles(std::to_array<WarpTile>({{64, 3}, {128, 2}}), true);
+  const std::int64_t pairs = std::int64_t{shape.in_channels} * shape.out_channels;
+  const bool may_prestage = machine.wgmma && shape.products == 1 && shape.batch > 0 &&
+                            pairs * (span > 256 ? shape.taps : 1) >= 1 << 15 &&
+                            span <= shape.out_length;
+  const auto visit_tiles = [&](const auto& tiles) {
+    for (const WarpTile tile : tiles) {
+      if (tile.columns > tiles[0].columns && tile.columns >= shape.out_channels + 32) continue;
+      visit_patches(shape, machine, tile, false, visit);
+      if (may_prestage && tile.columns * tile.fragments >= 192)
+        visit_patches(shape, machine, tile, true, visit);
+    }
+  };
+  if (shape.products > 1) {
+    visit_tiles(machine.wgmma ? gradient_tiles<true, true>() : gradient_tiles<false, true>());
+  } else if (machine.wgmma) {
+    visit_tiles(gradient_tiles<true, false>());
+  } else {
+    visit_tiles(gradient_tiles<false, false>());
   }
 }
 

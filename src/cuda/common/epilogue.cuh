@@ -7,83 +7,10 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 
-#include "cuda/common/element.cuh"
+#include "cuda/common/output_rows.cuh"
 
 namespace atrous::cuda {
-
-/// The part of the output that one warp holds.
-struct Patch {
-  int sample;
-  int first_channel;
-  int channels;  // Those inside the tensor, likewise `length`.
-  std::int64_t position;
-  int length;
-  int stretch;  // Counts the stretches of positions that a channel is cut into.
-};
-
-/// How the rows of a Finisher's tensors meet 16-byte boundaries.
-struct Alignment {
-  bool is_ragged;        // Some row of the output starts or ends off a boundary.
-  bool pairs_align;      // Every row starts on an even element.
-  bool sides_match;      // Each side's rows start as the output's do.
-  bool loads_chunks[2];  // Of each side, ahead of their use.
-  bool loads_edges[2];
-
-  template <class T, class Finisher>
-  static Alignment of(const Finisher& finisher, std::int64_t length) {
-    const auto bits = [](const auto& signal) {
-      const auto first = reinterpret_cast<std::intptr_t>(signal.data) / element_bytes<T>;
-      return std::array{first % chunk_elements<T>, signal.batch_stride % chunk_elements<T>,
-                        signal.channel_stride % chunk_elements<T>};
-    };
-    const auto output = bits(finisher.output);
-    const std::int64_t any = output[0] | output[1] | output[2];
-    Alignment alignment{.is_ragged = any != 0 || length % chunk_elements<T> != 0,
-                        .pairs_align = any % 2 == 0,
-                        .sides_match = std::ranges::all_of(finisher.sides, [&](const Signal& side) {
-                          return side.data == nullptr || bits(side) == output;
-                        })};
-    for (int s = 0; s < Finisher::side_count; ++s) {
-      alignment.loads_chunks[s] = finisher.sides[s].data != nullptr && alignment.sides_match;
-      alignment.loads_edges[s] = finisher.sides[s].data != nullptr && alignment.is_ragged;
-    }
-    return alignment;
-  }
-};
-
-/// A lane's share of `length` elements from `start`: every eighth whole chunk, and one element of
-/// each ragged end. A side with another alignment goes by the output's `shift`.
-template <class T>
-class RowShare {
- public:
-  __device__ RowShare(int shift, int length, int lane)
-      : shift_(shift), length_(length), lane_(lane) {}
-
-  /// Byte offsets from the row's first element.
-  __device__ int first_chunk() const {
-    return lane_ * plan::chunk_bytes - shift_ * element_bytes<T>;
-  }
-  __device__ int edge(int i) const {
-    return (i == 0 ? lane_ : length_ - 1 - lane_) * element_bytes<T>;
-  }
-
-  __device__ bool has_chunk(int i) const {
-    const int room = length_ * element_bytes<T> - first_chunk();
-    return (i > 0 || first_chunk() >= 0) && room >= (8 * i + 1) * plan::chunk_bytes;
-  }
-  __device__ bool has_edge(int i) const {
-    constexpr int mask = chunk_elements<T> - 1;
-    const int head = -shift_ & mask;
-    return lane_ < (i == 0 ? min(head, length_) : min((shift_ + length_) & mask, length_ - head));
-  }
-
- private:
-  int shift_;
-  int length_;
-  int lane_;
-};
 
 __device__ inline void store_pair(SharedAddress to, float2 pair) {
   ptx::store_shared_pair(to, pair.x, pair.y);
@@ -102,7 +29,7 @@ __device__ inline void store_pair_apart(SharedAddress to, std::uint32_t pair) {
 }
 
 /// `Groups` of 8 rows hold results. `Registers` is what they and the sides' early loads may take.
-template <class T, int Groups, int Columns, int Registers, class Finisher>
+template <class T, int Groups, int Columns, int Registers, Route Way, class Finisher>
 class Epilogue {
   using Row = typename Finisher::Row;
   using Pair = std::conditional_t<sizeof(T) == 4, float2, std::uint32_t>;
@@ -162,7 +89,8 @@ class Epilogue {
     const int fragments = ceil_div(Groups, 2);
     const int in_use = sizeof(T) == 2 && spilled > 0 ? (pieces - spilled) * piece_length / 8
                                                      : fragments * (Columns - column(spilled)) / 2;
-    const int ahead = std::max((Registers - in_use) / (4 * lane_chunks + 2), side_count);
+    const int ahead =
+        std::max((Registers - in_use) / (4 * lane_chunks + 2), spilled == 0 ? 1 : side_count);
     return std::min(finished_halves * side_count + ahead, 2 * pieces * side_count);
   }
 
@@ -182,7 +110,13 @@ class Epilogue {
     if constexpr (Piece + 1 < pieces) finish_from<Piece + 1>();
   }
 
+  __device__ bool is_ragged() const {
+    return Way == Route::general ? alignment_.is_ragged : Way == Route::ragged;
+  }
+  __device__ bool sides_match() const { return Way != Route::general || alignment_.sides_match; }
+
   __device__ int shift_of(int row) const {
+    if (Way == Route::aligned) return 0;
     const auto stride = static_cast<unsigned>(finisher_.output.channel_stride);
     return (static_cast<unsigned>(output_corner_) / element_bytes<T> + row * stride) %
            chunk_elements<T>;
@@ -216,19 +150,19 @@ class Epilogue {
       const Place place = place_of(piece, half);
       const std::uintptr_t start = place.start(side_corners_[s], finisher_.sides[s].channel_stride);
       const std::uintptr_t from = ptx::opaque(start + place.share.first_chunk());
-      const bool loads_chunks = alignment_.loads_chunks[s];
+      const bool is_present = finisher_.sides[s].data != nullptr;
 #pragma unroll
       for (int i = 0; i < lane_chunks; ++i) {
         chunks_[piece][half][i][s] = ptx::load_global_or_zero(
-            loads_chunks && place.share.has_chunk(i), from + i * chunk_step);
+            is_present && sides_match() && place.share.has_chunk(i), from + i * chunk_step);
       }
       std::uint32_t (&edges)[2] = edges_[piece][half][s];
       edges[0] = edges[1] = 0;
-      if (!alignment_.loads_edges[s]) continue;
+      if (!is_present || !is_ragged()) continue;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
-        if (place.share.has_edge(i))
-          edges[i] = load_bits(reinterpret_cast<const T*>(start + place.share.edge(i)));
+        if (!place.share.has_edge(i)) continue;
+        edges[i] = load_bits(reinterpret_cast<const T*>(start + place.share.edge(i)));
       }
     }
   }
@@ -245,6 +179,7 @@ class Epilogue {
       }
     };
     __syncwarp();
+    // A branch on every route: without it, ptxas lifts later loads up here and spills.
     if (alignment_.pairs_align) {
       each_pair([](SharedAddress at, Pair pair) { store_pair(at, pair); });
     } else {
@@ -261,7 +196,7 @@ class Epilogue {
         buffer_ + (place.row & 7) * pitch + shift_of(place.row) * element_bytes<T>;
     const std::uintptr_t to = place.start(output_corner_, finisher_.output.channel_stride);
     Row row(finisher_, channel);
-    if (alignment_.sides_match) {
+    if (sides_match()) {
       finish_chunks(row, place.share, 0, from, to, chunks_[Piece][Half]);
     } else {
 #pragma unroll 1
@@ -271,7 +206,7 @@ class Epilogue {
         finish_chunks(row, place.share, i, from, to, sides);
       }
     }
-    if (alignment_.is_ragged) finish_edges(row, place.share, from, to, edges_[Piece][Half]);
+    if (is_ragged()) finish_edges(row, place.share, from, to, edges_[Piece][Half]);
     row.end(finisher_, channel, patch_.stretch * row_pieces + Piece / Groups,
             place.row < patch_.channels);
   }
@@ -286,7 +221,7 @@ class Epilogue {
       values[i] =
           ptx::load_shared_or_zero(share.has_chunk(first + i), from + offset + i * chunk_step);
     }
-    row.finish(finisher_, values, sides);
+    row.template finish<Way != Route::general>(finisher_, values, sides);
     to = ptx::opaque(to + offset);
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
@@ -318,11 +253,11 @@ class Epilogue {
 #pragma unroll
       for (int s = 0; s < side_count; ++s) sides[0][s].at[i] = edges[s][i];
     }
-    row.finish(finisher_, values, sides);
+    row.template finish<Way != Route::general>(finisher_, values, sides);
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (finisher_.stores() && share.has_edge(i))
-        store_bits(reinterpret_cast<T*>(to + share.edge(i)), values[0].at[i]);
+      if (!finisher_.stores() || !share.has_edge(i)) continue;
+      store_bits(reinterpret_cast<T*>(to + share.edge(i)), values[0].at[i]);
     }
   }
 

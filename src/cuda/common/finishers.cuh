@@ -22,6 +22,7 @@ __device__ void activate_chunks(Words (&chunks)[Count], float slope) {
 /// output = post(mid(result + bias) + residual)
 template <class T>
 struct OutputFinisher {
+  static constexpr bool is_gradient = false;
   static constexpr int side_count = 1;
   MutableSignal output;
   Signal sides[side_count];  // The residual.
@@ -29,6 +30,7 @@ struct OutputFinisher {
   float mid_slope;
   float post_slope;
 
+  bool is_usual() const { return mid_slope == 1 && post_slope == 1; }
   __device__ static constexpr bool stores() { return true; }
   __device__ float bias_of(int channel) const { return biases[channel]; }
 
@@ -37,16 +39,16 @@ struct OutputFinisher {
     __device__ void end(const OutputFinisher& /*finisher*/, int /*channel*/, int /*stretch*/,
                         bool /*exists*/) {}
 
-    template <int Count>
+    template <bool Usual, int Count>
     __device__ void finish(const OutputFinisher& finisher, Words (&chunks)[Count],
                            const Words (&sides)[Count][side_count]) const {
-      activate_chunks<T>(chunks, finisher.mid_slope);
+      if constexpr (!Usual) activate_chunks<T>(chunks, finisher.mid_slope);
 #pragma unroll
       for (int i = 0; i < 4 * Count; ++i) {
         std::uint32_t& word = chunks[i / 4].at[i % 4];
         word = ptx::add_elements<T>(word, sides[i / 4][0].at[i % 4]);
       }
-      activate_chunks<T>(chunks, finisher.post_slope);
+      if constexpr (!Usual) activate_chunks<T>(chunks, finisher.post_slope);
     }
   };
 };
@@ -55,6 +57,7 @@ struct OutputFinisher {
 /// sums g and g * (x - mean) over each stretch of each channel.
 template <class T>
 struct GradientFinisher {
+  static constexpr bool is_gradient = true;
   static constexpr int side_count = 2;
   MutableSignal output;
   Signal sides[side_count];  // x, and the addend.
@@ -64,6 +67,7 @@ struct GradientFinisher {
   float2* sums;       // Optional: [channel][stretch].
   int stretches;
 
+  static bool is_usual() { return true; }
   __device__ bool stores() const { return wants_output; }
   __device__ static float bias_of(int /*channel*/) { return 0; }
 
@@ -78,7 +82,7 @@ struct GradientFinisher {
                       : Normalizer<T>(*reinterpret_cast<const Words*>(finisher.norm + channel));
     }
 
-    template <int Count>
+    template <bool Usual, int Count>
     __device__ void finish(const GradientFinisher& finisher, Words (&chunks)[Count],
                            const Words (&sides)[Count][side_count]) {
       const auto finish_with = [&](auto mask) {

@@ -79,7 +79,7 @@ class PairTransposer {
       if (Kind == Transform::leaky) pair = ptx::pack<T>(leaky(low, slope), leaky(high, slope));
     }
     if constexpr (AsMatrices) {
-      ptx::store_matrices<true>(at + write_, pairs);
+      ptx::store_matrices_transposed(at + write_, pairs);
     } else {
       const SharedAddress first = at + write_ + swaps_ * plan::chunk_bytes;
       const SharedAddress second = at + write_ + (1 - swaps_) * plan::chunk_bytes;

@@ -164,18 +164,10 @@ __device__ Words load_matrices(SharedAddress row) {
 }
 
 /// Hopper only.
-template <bool Transposed>
-__device__ void store_matrices(SharedAddress row, const Words& w) {
-  if constexpr (Transposed) {
-    asm volatile(
-        "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
-        "r"(w.at[0]), "r"(w.at[1]), "r"(w.at[2]), "r"(w.at[3])
-        : "memory");
-  } else {
-    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
-                 "r"(w.at[0]), "r"(w.at[1]), "r"(w.at[2]), "r"(w.at[3])
-                 : "memory");
-  }
+__device__ inline void store_matrices_transposed(SharedAddress row, const Words& w) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+               "r"(w.at[0]), "r"(w.at[1]), "r"(w.at[2]), "r"(w.at[3])
+               : "memory");
 }
 
 #if __CUDA_ARCH__ >= 900
