@@ -125,7 +125,8 @@ constexpr float conv_cycles(const ConvShape& shape, const Machine& machine, cons
   const float rows = real(plan.window_rows);
   const float columns = real(plan.columns);
   const float steps = real(plan.steps) / real(plan.step_groups);
-  const float tile_bytes = real(plan.tile_length * plan.tile_channels * shape.element_bytes);
+  const float tile_bytes =
+      real(plan.tile_length) * real(plan.tile_channels) * real(shape.element_bytes);
 
   // A stage is bound by the tensor cores, shared memory's bandwidth, or the time to refill a slot.
   const float multiply = steps * (machine.wgmma ? columns : 3 * columns);
@@ -135,7 +136,7 @@ constexpr float conv_cycles(const ConvShape& shape, const Machine& machine, cons
   const float stage =
       std::max({std::max(multiply, shared) + 150, refill / real(producer_teams(plan.slots)),
                 (refill + multiply) / real(plan.slots)});
-  const float stages = real(plan.depth_steps * shape.products) * real(plan.step_groups);
+  const float stages = real(plan.depth_steps) * real(shape.products) * real(plan.step_groups);
   const float epilogue =
       1500 + tile_bytes * (shape.is_gradient ? 0.11F : 0.023F) + (plan.folded ? 1.8F * columns : 0);
   const float compute =

@@ -20,7 +20,7 @@ constexpr Machine rtx{.wgmma = false, .multiprocessors = 46, .shared_bytes = 99 
 constexpr std::array machines{hopper, ampere, rtx};
 
 std::vector<ConvShape> random_shapes() {
-  std::mt19937 random(7);  // NOLINT(bugprone-random-generator-seed): repeatable on purpose.
+  std::mt19937 random(7);
   const auto up_to_power = [&](unsigned bits) {
     const auto limit = std::uint32_t{1} << random() % (bits + 1);
     return static_cast<std::int64_t>(1 + random() % limit);

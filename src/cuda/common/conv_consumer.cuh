@@ -12,16 +12,59 @@ namespace atrous::cuda {
 /// Asks for the rows that the epilogue will load, unless staging brings them in anyway.
 template <class T>
 __device__ void prefetch_side(const Signal& side, const ConvWork& work, const Patch& patch) {
-  if (side.data == nullptr || reinterpret_cast<std::uintptr_t>(side.data) == work.input.data)
-    return;
+  const bool is_staged = reinterpret_cast<std::uintptr_t>(side.data) == work.input.data;
+  if (side.data == nullptr || is_staged) return;
   for (int row = lane_index() / 2; row < patch.channels; row += 16) {
     const T* start = row_of<T>(side, patch.sample, patch.first_channel + row) + patch.position;
-    constexpr int line = 128 / element_bytes<T>;
+    constexpr int line = plan::line_bytes / element_bytes<T>;
 #pragma unroll 1
     for (int column = lane_index() % 2 * line; column < patch.length; column += 2 * line) {
       ptx::prefetch_to_l2(start + column);
     }
   }
+}
+
+/// Starts all of a tile's matrix instructions. Returns the slot that they may still be reading, or
+/// -1.
+template <class Engine, bool Split, class Sums>
+__device__ __forceinline__ int multiply_tile(const ConvWork& work, Ring& ring, int weights_offset,
+                                             int input_offset, Sums& sums, Sums& totals) {
+  const plan::ConvPlan& plan = work.plan;
+  __builtin_assume(work.stages > 0);  // Or ptxas sees a way round the loop, and serialises it.
+  int busy_slot = -1;
+  for (int stage = work.stages, steps_left = 0; stage > 0; --stage, ring.advance()) {
+    SharedAddress weights = ring.data() + weights_offset;
+    SharedAddress input = ring.data() + input_offset;
+    if constexpr (Split) zero(sums);
+    ring.await_full();
+    Engine::multiply(sums, weights, plan.step_weight_bytes / 2, input, plan.plane_bytes);
+    input += steps_left > 0 ? work.hop_bytes : work.first_hop_bytes;
+    if (steps_left <= 0) steps_left = plan.steps;
+    const int steps = steps_left < plan.steps_per_stage ? steps_left : plan.steps_per_stage;
+    steps_left -= steps;
+    if (busy_slot >= 0) {
+      Engine::await_all_but_last();
+      ring.mark_empty(busy_slot);
+    }
+#pragma unroll 1
+    for (int step = 1; step < steps; ++step, input += work.hop_bytes) {
+      weights += plan.step_weight_bytes;
+      Engine::multiply(sums, weights, plan.step_weight_bytes / 2, input, plan.plane_bytes);
+    }
+    if constexpr (Split || !Engine::is_asynchronous) {
+      Engine::await_all(sums);
+      ring.mark_empty(ring.slot());
+      if constexpr (Split) add(sums, totals);
+    } else {
+      busy_slot = ring.slot();
+    }
+  }
+  return busy_slot;
+}
+
+/// What accumulators and early loads may take of a thread's registers without spilling.
+constexpr int epilogue_registers(bool is_hopper, bool split, bool is_gradient) {
+  return (is_hopper ? 164 : is_gradient ? 66 : 84) - (split ? 16 : 0);
 }
 
 template <class Arch, class T, int Columns, bool Split, bool Folded, Route Way, class Finisher>
@@ -30,14 +73,12 @@ __device__ __forceinline__ void consume_conv_stages(const ConvParams<Finisher>& 
   const auto& [work, finisher, alignment] = params;
   using Engine = typename Arch::template ConvEngine<T, Columns>;
   constexpr int groups = Folded ? 1 : 2 * Engine::fragments;
-  constexpr int registers = (Arch::is_hopper ? 164 : 84) - (Split ? 16 : 0) -
-                            (Finisher::is_gradient && !Arch::is_hopper ? 18 : 0);
-
+  constexpr int registers = epilogue_registers(Arch::is_hopper, Split, Finisher::is_gradient);
   using Sums = float[Engine::fragments][Columns / 2];
   const plan::ConvPlan& plan = work.plan;
   const int worker = warp / Engine::warps;
   const int row_worker = worker & (plan.row_workers - 1);
-  const int column_worker = worker >> (plan.row_workers / 2);
+  const int column_worker = worker >> (plan.row_workers / 2);  // Divides by 1, 2 or 4.
   constexpr int warp_channels = 8 * groups;
   const int warp_channel = row_worker * Engine::rows + warp % Engine::warps * warp_channels;
   const int weights_offset = 2 * plan.plane_bytes + row_worker * Engine::rows * plan::chunk_bytes;
@@ -86,35 +127,8 @@ __device__ __forceinline__ void consume_conv_stages(const ConvParams<Finisher>& 
     auto& results = Split ? totals : sums;
     start_rows(results, biases);
     load_biases(index + static_cast<int>(gridDim.x));
-    __builtin_assume(work.stages > 0);  // Or ptxas sees a way round the loop, and serialises it.
-    int busy_slot = -1;                 // Still being read by the tensor cores.
-    for (int stage = work.stages, steps_left = 0; stage > 0; --stage, ring.advance()) {
-      SharedAddress weights = ring.data() + weights_offset;
-      SharedAddress input = ring.data() + input_offset;
-      if constexpr (Split) zero(sums);
-      ring.await_full();
-      Engine::multiply(sums, weights, plan.step_weight_bytes / 2, input, plan.plane_bytes);
-      input += steps_left > 0 ? work.hop_bytes : work.first_hop_bytes;
-      if (steps_left <= 0) steps_left = plan.steps;
-      const int steps = steps_left < plan.steps_per_stage ? steps_left : plan.steps_per_stage;
-      steps_left -= steps;
-      if (busy_slot >= 0) {
-        Engine::await_all_but_last();
-        ring.mark_empty(busy_slot);
-      }
-#pragma unroll 1
-      for (int step = 1; step < steps; ++step, input += work.hop_bytes) {
-        weights += plan.step_weight_bytes;
-        Engine::multiply(sums, weights, plan.step_weight_bytes / 2, input, plan.plane_bytes);
-      }
-      if constexpr (Split || !Engine::is_asynchronous) {
-        Engine::await_all(sums);
-        ring.mark_empty(ring.slot());
-        if constexpr (Split) add(sums, totals);
-      } else {
-        busy_slot = ring.slot();
-      }
-    }
+    const int busy_slot =
+        multiply_tile<Engine, Split>(work, ring, weights_offset, input_offset, sums, totals);
 
     Epilogue<T, groups, Columns, registers, Way, Finisher> epilogue(finisher, alignment, patch,
                                                                     buffer);

@@ -56,6 +56,12 @@ __device__ auto* row_of(const BasicSignal<Void>& signal, std::int64_t sample, in
          channel * signal.channel_stride;
 }
 
+/// Addresses travel as integers where their low bits take part in the arithmetic.
+template <class T>
+__device__ T* pointer_to(std::uintptr_t address) {
+  return reinterpret_cast<T*>(address);  // NOLINT(performance-no-int-to-ptr)
+}
+
 /// How many elements lie between the previous 16-byte boundary and `pointer`.
 template <class T>
 __device__ int misalignment(const T* pointer) {

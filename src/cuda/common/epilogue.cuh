@@ -38,7 +38,7 @@ class Epilogue {
   static constexpr int piece_length = piece_bytes / element_bytes<T>;
   static constexpr int pitch = plan::piece_pitch(element_bytes<T>, Columns);
   static constexpr int lane_chunks = piece_bytes / plan::chunk_bytes / 8;
-  static constexpr int chunk_step = 8 * plan::chunk_bytes;
+
   static constexpr int row_pieces = Columns / piece_length;
   static constexpr int pieces = Groups * row_pieces;
 
@@ -83,15 +83,20 @@ class Epilogue {
   __device__ static constexpr int first_row(int piece) { return piece % Groups * 8; }
   __device__ static constexpr int column(int piece) { return piece / Groups * piece_length; }
 
+  /// From a lane's first chunk of a row to its `chunk`-th.
+  __device__ static constexpr std::int64_t ahead(std::int64_t chunk) {
+    return chunk * plan::line_bytes;
+  }
+
   /// A load is one side of half a piece. Loads run as far ahead as the registers allow. They need
   /// four in a row, which fp32 results leave only when both rows of a fragment have gone.
   __device__ static constexpr int loads_after(int spilled, int finished_halves) {
     const int fragments = ceil_div(Groups, 2);
     const int in_use = sizeof(T) == 2 && spilled > 0 ? (pieces - spilled) * piece_length / 8
                                                      : fragments * (Columns - column(spilled)) / 2;
-    const int ahead =
-        std::max((Registers - in_use) / (4 * lane_chunks + 2), spilled == 0 ? 1 : side_count);
-    return std::min(finished_halves * side_count + ahead, 2 * pieces * side_count);
+    const int early =
+        std::clamp((Registers - in_use) / (4 * lane_chunks + 2), spilled == 0 ? 1 : side_count, 6);
+    return std::min(finished_halves * side_count + early, 2 * pieces * side_count);
   }
 
   /// Unfolding comes between these and the rest, and needs registers of its own.
@@ -154,7 +159,7 @@ class Epilogue {
 #pragma unroll
       for (int i = 0; i < lane_chunks; ++i) {
         chunks_[piece][half][i][s] = ptx::load_global_or_zero(
-            is_present && sides_match() && place.share.has_chunk(i), from + i * chunk_step);
+            is_present && sides_match() && place.share.has_chunk(i), from + ahead(i));
       }
       std::uint32_t (&edges)[2] = edges_[piece][half][s];
       edges[0] = edges[1] = 0;
@@ -162,7 +167,7 @@ class Epilogue {
 #pragma unroll
       for (int i = 0; i < 2; ++i) {
         if (!place.share.has_edge(i)) continue;
-        edges[i] = load_bits(reinterpret_cast<const T*>(start + place.share.edge(i)));
+        edges[i] = load_bits(pointer_to<const T>(start + place.share.edge(i)));
       }
     }
   }
@@ -214,18 +219,18 @@ class Epilogue {
   template <int Count>
   __device__ void finish_chunks(Row& row, const RowShare<T>& share, int first, SharedAddress from,
                                 std::uintptr_t to, const Words (&sides)[Count][side_count]) const {
-    const int offset = share.first_chunk() + first * chunk_step;
+    const int offset = share.first_chunk() + first * plan::line_bytes;
     Words values[Count];
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      values[i] =
-          ptx::load_shared_or_zero(share.has_chunk(first + i), from + offset + i * chunk_step);
+      values[i] = ptx::load_shared_or_zero(share.has_chunk(first + i),
+                                           from + offset + i * plan::line_bytes);
     }
     row.template finish<Way != Route::general>(finisher_, values, sides);
     to = ptx::opaque(to + offset);
 #pragma unroll
     for (int i = 0; i < Count; ++i) {
-      ptx::store_global_if(finisher_.stores() && share.has_chunk(first + i), to + i * chunk_step,
+      ptx::store_global_if(finisher_.stores() && share.has_chunk(first + i), to + ahead(i),
                            values[i]);
     }
   }
@@ -236,8 +241,8 @@ class Epilogue {
       sides[s] = {};
       if (finisher_.sides[s].data == nullptr || !place.share.has_chunk(i)) continue;
       const std::uintptr_t start = place.start(side_corners_[s], finisher_.sides[s].channel_stride);
-      sides[s] = gather_chunk(reinterpret_cast<const T*>(
-          ptx::opaque(start + place.share.first_chunk() + i * chunk_step)));
+      sides[s] = gather_chunk(
+          pointer_to<const T>(ptx::opaque(start + place.share.first_chunk() + ahead(i))));
     }
   }
 
@@ -257,7 +262,7 @@ class Epilogue {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (!finisher_.stores() || !share.has_edge(i)) continue;
-      store_bits(reinterpret_cast<T*>(to + share.edge(i)), values[0].at[i]);
+      store_bits(pointer_to<T>(to + share.edge(i)), values[0].at[i]);
     }
   }
 

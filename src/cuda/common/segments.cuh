@@ -47,7 +47,7 @@ class Segment {
   }
 
   __device__ bool has_chunk(int i) const { return 32 * i + lane_index() < chunks_; }
-  __device__ std::int64_t chunk(int i) const { return first_ + 32 * i * width; }
+  __device__ std::int64_t chunk(int i) const { return first_ + std::int64_t{i} * 32 * width; }
   __device__ bool has_edge() const { return has_edge_; }
   __device__ std::int64_t edge() const { return edge_; }
 

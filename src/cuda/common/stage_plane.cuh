@@ -109,8 +109,9 @@ class WordTransposer {
     for (int c = 0; c < 4; ++c) {
       normalize_[c] = staged_norm<float>(plane, c);
       const unsigned byte = 4 * lane_index() + window.line_offset(first_channel + c);
-      read_[c] = plan::raw_offset(4, 0, c, 0) + byte / plan::line_bytes * plan::block_bytes +
-                 byte % plan::line_bytes;
+      read_[c] =
+          plan::raw_offset(4, 0, c, 0) +
+          static_cast<int>(byte / plan::line_bytes * plan::block_bytes + byte % plan::line_bytes);
     }
   }
 

@@ -139,7 +139,7 @@ class Window {
       return left > 0 && left < bytes + plan::chunk_bytes;
     }
     __device__ void advance(int count, int stride) {
-      from += count * line_bytes;
+      from += std::int64_t{count} * line_bytes;
       to += count * stride;
       left -= count * line_bytes;
     }
