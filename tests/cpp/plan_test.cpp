@@ -136,6 +136,22 @@ TEST(WeightGradientPlan, EveryShapeHasOneThatFitsAndCovers) {
   }
 }
 
+// tests/python/test_sweep.py counts on these to reach the prestaging kernel.
+TEST(WeightGradientPlan, WideLayersWithLongHalosArePrestaged) {
+  const auto is_prestaged = [](Problem problem) {
+    problem.out_channels = problem.in_channels;
+    problem.dilation = 300;
+    problem.pad_left = (problem.kernel_size - 1) * problem.dilation;
+    return plan_weight_gradient(forward_shape(problem), hopper).prestaged;
+  };
+  for (const DataType type : {DataType::f32, DataType::bf16}) {
+    EXPECT_TRUE(is_prestaged(
+        {.batch = 1, .in_channels = 392, .length = 1001, .kernel_size = 3, .type = type}));
+    EXPECT_TRUE(is_prestaged(
+        {.batch = 5, .in_channels = 130, .length = 5001, .kernel_size = 9, .type = type}));
+  }
+}
+
 TEST(Plans, TooLittleSharedMemoryIsAnError) {
   constexpr Machine tiny{.wgmma = false, .multiprocessors = 8, .shared_bytes = 4096};
   const ConvShape shape =
