@@ -157,7 +157,9 @@ constexpr float weight_gradient_cycles(const ConvShape& shape, const Machine& ma
       real(items) * (750 + real(std::max(plan.plane_bytes, plan.band_bytes)) / 6) +
       (plan.slots == 2 ? 1200.F : 0.F);
   const float produce = plan.prestaged ? slot_bytes / 32 : std::max(staging, slot_bytes / 28);
-  const float stage = std::max({multiply, shared, produce});
+  // mma.sync takes issue slots and shared-memory loads from the producers.
+  const float stage =
+      std::max({machine.wgmma ? multiply : multiply + 0.75F * produce, shared, produce});
 
   const float stages =
       real(ceil_div(plan.round_batch * plan.length_stages, plan.splits) * shape.products);
@@ -213,15 +215,15 @@ constexpr void for_each_weight_gradient_plan(const ConvShape& shape, const Machi
   // Prestaging pays only if operands are staged often, and its padding must stay modest.
   const std::int64_t span = std::int64_t{shape.taps - 1} * shape.dilation;
   const std::int64_t pairs = std::int64_t{shape.in_channels} * shape.out_channels;
-  const bool may_prestage = machine.wgmma && shape.products == 1 && shape.batch > 0 &&
+  const bool may_prestage = shape.products == 1 && shape.batch > 0 &&
                             pairs * (span > 256 ? shape.taps : 1) >= 1 << 15 &&
                             span <= shape.out_length;
   const auto visit_tiles = [&](const auto& tiles) {
     for (const WarpTile tile : tiles) {
       if (tile.columns > tiles[0].columns && tile.columns >= shape.out_channels + 32) continue;
       visit_patches(shape, machine, tile, false, visit);
-      if (may_prestage && tile.columns * tile.fragments >= 192)
-        visit_patches(shape, machine, tile, true, visit);
+      const bool is_large = tile.columns * tile.fragments >= (machine.wgmma ? 192 : 128);
+      if (may_prestage && is_large) visit_patches(shape, machine, tile, true, visit);
     }
   };
   if (shape.products > 1) {

@@ -139,11 +139,9 @@ void run_weight_gradient(const Problem& problem, const ConvGradientArgs& args,
                               plan.prestaged};
   for (int round = 0; round < weights.rounds; ++round) {
     params.shape.batch = std::min(weights.round_batch, shape.batch - round * weights.round_batch);
-    if constexpr (Arch::is_hopper) {
-      if (weights.prestaged) {
-        launch_prestage<Arch, T>(params.shape, params.x, params.dy, params.prologue, plan.prestaged,
-                                 context);
-      }
+    if (weights.prestaged) {
+      launch_prestage<Arch, T>(params.shape, params.x, params.dy, params.prologue, plan.prestaged,
+                               context);
     }
     launch_weight_gradient<Arch, T>(params, context);
     params.x.data += weights.round_batch * params.x.sample_pitch;

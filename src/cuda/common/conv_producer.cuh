@@ -50,7 +50,7 @@ __device__ void produce_conv_stages(const ConvWork& work, const Prologue& prolog
            depth_product) *
               plan.steps +
           first_step;
-      Arch::request_weights(
+      Arch::request_packed(
           ring.data() + 2 * plan.plane_bytes, work.packed_weights + step * 2 * plan.tile_rows,
           work.steps_from(first_step) * plan.step_weight_bytes, ring.full_barrier());
     }

@@ -20,9 +20,9 @@ __global__ void __launch_bounds__(ring_threads, 1)
     consume_gradient_stages<Arch, T, Columns, Fragments, Split>(params, ring, warp);
   } else {
     Arch::template become_producer<184>();
-    if constexpr (Arch::is_hopper && !Split) {
+    if constexpr (!Split) {
       if (params.plan.prestaged)
-        return copy_prestaged_stages<T>(params, ring, warp - plan::consumer_warps);
+        return copy_prestaged_stages<Arch, T>(params, ring, warp - plan::consumer_warps);
     }
     produce_gradient_stages<T, Split>(params, ring, warp - plan::consumer_warps);
   }

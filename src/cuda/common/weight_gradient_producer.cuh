@@ -16,7 +16,27 @@ __device__ inline void await_copies_except(int pending) {
   ptx::await_copies<2>();
 }
 
-/// The producer warps share each stage's planes and bands, and request them a whole ring ahead.
+/// The producer warps share each stage, and request their shares a whole ring ahead.
+template <class Request, class Finish>
+__device__ void fill_ring(Ring ring, int slots, int stages, Request request, Finish finish) {
+  Ring ahead = ring;
+  for (int index = 1 - slots; index < stages; ++index) {
+    if (index >= 0) {
+      await_copies_except(slots - 2);
+      __syncwarp();
+      finish(ring, index);
+      ring.mark_full();
+      ring.advance();
+    }
+    if (const int next = index + slots - 1; next < stages) {
+      ahead.await_empty();
+      request(ahead, next);
+      ahead.advance();
+    }
+    ptx::commit_copies();
+  }
+}
+
 template <class T, bool Split>
 __device__ void produce_gradient_stages(const WeightGradientParams& params, Ring ring, int warp) {
   const plan::ConvShape& shape = params.shape;
@@ -46,42 +66,33 @@ __device__ void produce_gradient_stages(const WeightGradientParams& params, Ring
     }
   };
 
-  Ring ahead = ring;
-  for (int index = 1 - plan.slots; index < block.stages; ++index) {
-    if (index >= 0) {
-      await_copies_except(plan.slots - 2);
-      __syncwarp();
-      for_each_operand(
-          ring, index,
-          [&](const Window<T>& x, int channel, int product, SharedAddress plane) {
-            finish_plane<T, Split>(x, params.prologue, channel, first_operand_part(product), plane,
-                                   plane_skew<T>(channel / chunk_elements<T>));
-          },
-          [&](const Window<T>& dy, int channel, int product, SharedAddress band) {
-            const float sum = finish_band<T, Split>(dy, channel, second_operand_part(product),
-                                                    sums_bias && product == 0, band);
-            const bool is_first = channel - block.first_column < 64;
-            bias_sums[0] += is_first ? sum : 0;
-            bias_sums[1] += is_first ? 0 : sum;
-          });
-      ring.mark_full();
-      ring.advance();
-    }
-    if (const int next = index + plan.slots - 1; next < block.stages) {
-      ahead.await_empty();
-      for_each_operand(
-          ahead, next,
-          [&](const Window<T>& x, int channel, int, SharedAddress to) {
-            request_plane(x, channel, to);
-            request_norms<T>(params.prologue, channel, shape.in_channels, to);
-          },
-          [](const Window<T>& dy, int channel, int, SharedAddress to) {
-            request_band(dy, channel, to);
-          });
-      ahead.advance();
-    }
-    ptx::commit_copies();
-  }
+  const auto request = [&](const Ring& slot, int index) {
+    for_each_operand(
+        slot, index,
+        [&](const Window<T>& x, int channel, int, SharedAddress to) {
+          request_plane(x, channel, to);
+          request_norms<T>(params.prologue, channel, shape.in_channels, to);
+        },
+        [](const Window<T>& dy, int channel, int, SharedAddress to) {
+          request_band(dy, channel, to);
+        });
+  };
+  const auto finish = [&](const Ring& slot, int index) {
+    for_each_operand(
+        slot, index,
+        [&](const Window<T>& x, int channel, int product, SharedAddress plane) {
+          finish_plane<T, Split>(x, params.prologue, channel, first_operand_part(product), plane,
+                                 plane_skew<T>(channel / chunk_elements<T>));
+        },
+        [&](const Window<T>& dy, int channel, int product, SharedAddress band) {
+          const float sum = finish_band<T, Split>(dy, channel, second_operand_part(product),
+                                                  sums_bias && product == 0, band);
+          const bool is_first = channel - block.first_column < 64;
+          bias_sums[0] += is_first ? sum : 0;
+          bias_sums[1] += is_first ? 0 : sum;
+        });
+  };
+  fill_ring(ring, plan.slots, block.stages, request, finish);
 
   if (!sums_bias) return;
   float* bias_row = block.partial_row(std::int64_t{shape.taps} * shape.in_channels);
@@ -93,34 +104,28 @@ __device__ void produce_gradient_stages(const WeightGradientParams& params, Ring
   }
 }
 
-template <class T>
+template <class Arch, class T>
 __device__ void copy_prestaged_stages(const WeightGradientParams& params, Ring ring, int warp) {
   const plan::WeightGradientPlan& plan = params.plan;
   const GradientBlock block(params);
-  const int items = plan.planes + plan.tile.columns / plan::band_channels;
-  for (int index = 0; index < block.stages; ++index, ring.advance()) {
+  const auto request = [&](const Ring& slot, int index) {
     const auto [sample, position, product] = block.stage_at<false>(index);
-    ring.await_empty();
-    for (int item = warp + plan::producer_warps * lane_index(); item < items;
-         item += 32 * plan::producer_warps) {
-      const int band = item - plan.planes;
-      if (band < 0) {
-        ptx::copy_bulk(
-            ring.data() + plan::plane_lead_bytes + item * plan.plane_bytes - plane_skew<T>(item),
-            params.prestaged.plane_at(
-                sample, block.first_channel / chunk_elements<T> + item,
-                position + std::int64_t{block.first_tap} * params.shape.dilation),
-            plan.window_rows * plan::chunk_bytes, ring.full_barrier());
-      } else {
-        ptx::copy_bulk(
-            ring.data() + plan.planes * plan.plane_bytes + band * plan.band_bytes,
-            params.prestaged.band_at(sample, block.first_column / plan::band_channels + band,
-                                     position / chunk_elements<T> * plan::band_channels),
-            plan.band_bytes, ring.full_barrier());
-      }
+    const std::int64_t row = position + std::int64_t{block.first_tap} * params.shape.dilation;
+    for (int p = warp; p < plan.planes; p += plan::producer_warps) {
+      Arch::request_packed(
+          slot.data() + plan::plane_lead_bytes + p * plan.plane_bytes - plane_skew<T>(p),
+          params.prestaged.plane_at(sample, block.first_channel / chunk_elements<T> + p, row),
+          plan.window_rows * plan::chunk_bytes, slot.full_barrier());
     }
-    ring.mark_full();
-  }
+    for (int b = warp; b < plan.tile.columns / plan::band_channels; b += plan::producer_warps) {
+      Arch::request_packed(
+          slot.data() + plan.planes * plan.plane_bytes + b * plan.band_bytes,
+          params.prestaged.band_at(sample, block.first_column / plan::band_channels + b,
+                                   position / chunk_elements<T> * plan::band_channels),
+          plan.band_bytes, slot.full_barrier());
+    }
+  };
+  fill_ring(ring, plan.slots, block.stages, request, [](const Ring&, int) {});
 }
 
 }  // namespace atrous::cuda

@@ -145,14 +145,24 @@ class Window {
     }
   };
 
+  /// Reads nothing beyond the row. (A chunk's zero-filling copy counts as a whole read in
+  /// memcheck.)
   __device__ static void copy_with_care(Line line, int bytes, int stride, bool exists) {
 #pragma unroll 1
     for (; line.left > 0; line.advance(1, stride)) {
       if (!line.is_inside(bytes)) continue;
-      if (exists) {
-        ptx::copy_async_part(line.to, line.from, min(line.left, plan::chunk_bytes));
-      } else {
+      if (!exists) {
         ptx::store_shared_chunk(line.to, {});
+      } else if (line.left >= plan::chunk_bytes) {
+        ptx::copy_async_if(true, line.to, line.from);
+      } else {
+        int done = 0;
+#pragma unroll 1
+        for (; done + 4 <= line.left; done += 4)
+          ptx::copy_word_async(line.to + done, line.from + done);
+        if (sizeof(T) == 2 && done < line.left) {
+          ptx::store_shared<2>(line.to + done, load_bits(pointer_to<const T>(line.from + done)));
+        }
       }
     }
   }

@@ -37,10 +37,8 @@ __device__ inline void copy_async_if(bool condition, SharedAddress to, std::uint
       : "memory");
 }
 
-/// Reads only the first `bytes` of the chunk, and fills the rest with zeros.
-__device__ inline void copy_async_part(SharedAddress to, std::uintptr_t from, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes)
-               : "memory");
+__device__ inline void copy_word_async(SharedAddress to, std::uintptr_t from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -13,8 +13,8 @@ struct Arch {
   template <int ConsumerRegisters>
   __device__ static void become_producer() {}
 
-  __device__ static void request_weights(SharedAddress to, const Words* from, int bytes,
-                                         SharedAddress /*full_barrier*/) {
+  __device__ static void request_packed(SharedAddress to, const Words* from, int bytes,
+                                        SharedAddress /*full_barrier*/) {
     for (int chunk = lane_index(); chunk * plan::chunk_bytes < bytes; chunk += 32) {
       ptx::copy_async(to + chunk * plan::chunk_bytes, from + chunk);
     }

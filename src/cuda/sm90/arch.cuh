@@ -18,8 +18,8 @@ struct Arch {
     ptx::shrink_registers<256 - ConsumerRegisters>();
   }
 
-  __device__ static void request_weights(SharedAddress to, const Words* from, int bytes,
-                                         SharedAddress full_barrier) {
+  __device__ static void request_packed(SharedAddress to, const Words* from, int bytes,
+                                        SharedAddress full_barrier) {
     if (lane_index() == 0) ptx::copy_bulk(to, from, bytes, full_barrier);
   }
 
