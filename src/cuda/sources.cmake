@@ -5,7 +5,7 @@ endif()
 
 set(ATROUS_MMA_CODE "sm_80;compute_80" CACHE STRING
     "Machine code and PTX to embed for the mma.sync back end")
-set(oldest_toolkit 12.3)
+set(oldest_toolkit 12.4)
 
 if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
   find_program(ATROUS_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
