@@ -33,6 +33,8 @@ find_package(CUDAToolkit REQUIRED)
 
 target_sources(atrous PRIVATE src/cuda/find_kernels.cpp)
 target_link_libraries(atrous PRIVATE CUDA::cudart_static)
+# The Makefile generator asks for this of any target that holds CUDA objects.
+set_target_properties(atrous PROPERTIES CUDA_ARCHITECTURES OFF)
 target_compile_definitions(atrous PRIVATE
   ATROUS_CUDA_VERSION="${CUDAToolkit_VERSION_MAJOR}.${CUDAToolkit_VERSION_MINOR}")
 
