@@ -2,7 +2,6 @@
 
 #include <array>
 
-#include "cpu/elements.hpp"
 #include "cpu/parallel.hpp"
 #include "cpu/scratch.hpp"
 
@@ -15,16 +14,19 @@ constexpr int64_t max_chunk_taps = 128;
 constexpr int64_t max_chunk_steps = 256;
 constexpr int64_t max_column_floats = 5120;  // What a register tile reads of a chunk stays in L1.
 
-Tiling choose_tiles(const Microkernels& micro, int64_t batch, int64_t length,
+Tiling choose_tiles(const Microkernels& micro, const ConvInput& input, const ConvShape& shape,
                     const Partition& blocks) {
+  if (PairedForm::is_faster(input, shape)) {
+    return PairedForm::choose_tiles(micro, input, shape, blocks.count());
+  }
   constexpr int64_t wanted_tasks = 64;
   constexpr int64_t smallest = 192;
   constexpr int64_t largest = 768;
-  const int64_t for_threads = batch * length * blocks.count() / wanted_tasks;
+  const int64_t for_threads = shape.batch * shape.out_length * blocks.count() / wanted_tasks;
   const int64_t size =
       std::clamp(std::min(max_block_sums / blocks.part_size(), for_threads), smallest, largest);
-  return {batch,
-          length,
+  return {shape.batch,
+          shape.out_length,
           {.tile_size = size, .shared_length = 64, .position_multiple = micro.conv_tile_positions}};
 }
 
@@ -32,11 +34,6 @@ int64_t chunk_channels(const Microkernels& micro, const Stager& stager, int64_t 
   const int64_t window = micro.conv_tile_positions + line_floats;
   const int64_t column = window + (taps - 1) * std::min(window, stager.tap_stride());
   return std::min(max_column_floats / column, max_chunk_steps / taps);
-}
-
-std::array<float, 4> read_four(Array array, const std::array<int64_t, 4>& starts, int64_t offset) {
-  return {read(array, starts[0] + offset), read(array, starts[1] + offset),
-          read(array, starts[2] + offset), read(array, starts[3] + offset)};
 }
 
 }  // namespace
@@ -72,18 +69,24 @@ Convolution Convolution::input_gradient(const Microkernels& micro, const Problem
           {problem.batch, problem.out_channels, problem.in_channels, problem.length, true}};
 }
 
-Convolution::Convolution(const Microkernels& micro, const ConvInput& input, const Shape& shape)
+Convolution::Convolution(const Microkernels& micro, const ConvInput& input, const ConvShape& shape)
     : micro_(micro),
       input_(input),
       shape_(shape),
       blocks_(shape.out_channels, max_block_channels, micro.conv_tile_channels),
-      tiles_(choose_tiles(micro, shape.batch, shape.out_length, blocks_)),
+      tiles_(choose_tiles(micro, input, shape, blocks_)),
       tap_chunks_(input.kernel_size, max_chunk_taps),
       stager_(micro, input, tiles_.largest(), tap_chunks_.part_size()),
       channel_chunks_(shape.in_channels, chunk_channels(micro, stager_, tap_chunks_.part_size())),
-      sums_stride_(padded_stride(tiles_.largest().size())) {}
+      sums_stride_(padded_stride(tiles_.largest().size())) {
+  if (PairedForm::is_faster(input, shape)) paired_.emplace(micro, input, shape, tiles_.largest());
+}
 
 int64_t Convolution::packed_weight_count() const {
+  return direct_weight_count() + (paired_ ? paired_->packed_count() : 0);
+}
+
+int64_t Convolution::direct_weight_count() const {
   return packed_offset({shape_.in_channels, 0}, 0);
 }
 
@@ -97,24 +100,16 @@ void Convolution::pack_weights(Array weight, float* packed, const Context& conte
   const int64_t taps = input_.kernel_size;
   const int64_t group = micro_.conv_tile_channels;
   const int64_t groups = ceil_div(shape_.out_channels, group);
-  const int64_t out_stride = shape_.transposed ? taps : shape_.in_channels * taps;
-  const int64_t in_stride = shape_.transposed ? shape_.out_channels * taps : taps;
   const int64_t cycles = 2 * group * taps * channel_chunks_.part_size();
   run_tasks(context, channel_chunks_.count() * groups, cycles, [&](int64_t task) {
     const Range channels = channel_chunks_[task / groups];
     const int64_t first_output = task % groups * group;
     for (int64_t quad = 0; quad < group; quad += 4) {
-      // Outputs past the last repeat it. Their sums are never read.
-      std::array<int64_t, 4> filters{};
-      for (int64_t i = 0; i < 4; ++i) {
-        filters[i] = std::min(first_output + quad + i, shape_.out_channels - 1) * out_stride;
-      }
+      const FourFilters filters(weight, shape_, taps, first_output + quad);
       float* const target = packed + packed_offset(channels, first_output) + quad;
       for (int64_t channel = 0; channel < channels.size; ++channel) {
         for (int64_t tap = 0; tap < taps; ++tap) {
-          const int64_t source =
-              (channels.first + channel) * in_stride + (shape_.transposed ? taps - 1 - tap : tap);
-          const std::array<float, 4> values = read_four(weight, filters, source);
+          const FourFilters::Values values = filters.at(channels.first + channel, tap);
           std::copy_n(values.begin(), 4, target + (tap * channels.size + channel) * group);
         }
       }
@@ -126,10 +121,17 @@ void Convolution::run(Array weight, float* packed_weights, const Epilogue& epilo
                       const Context& context) const {
   if (tiles_.count() == 0) return;
   pack_weights(weight, packed_weights, context);
+  float* const paired_weights = packed_weights + direct_weight_count();
+  if (paired_) paired_->pack_weights(weight, paired_weights, context);
 
   const int64_t cycles = sum_count() * shape_.in_channels * input_.kernel_size / max_lanes;
-  run_tasks(context, tiles_.count() * blocks_.count(), cycles,
-            [&](int64_t task) { run_task(task, packed_weights, epilogue); });
+  run_tasks(context, tiles_.count() * blocks_.count(), cycles, [&](int64_t task) {
+    if (paired_ && paired_->is_accurate(tiles_[task / blocks_.count()], paired_weights)) {
+      run_paired_task(*paired_, task, paired_weights, epilogue);
+    } else {
+      run_task(task, packed_weights, epilogue);
+    }
+  });
 }
 
 int64_t Convolution::sum_count() const {
@@ -168,6 +170,30 @@ void Convolution::run_task(int64_t task, const float* packed_weights,
   for (int64_t i = 0; i < block.size; ++i) {
     epilogue.finish(tile_index, tile, block.first + i, sums + i * sums_stride_);
   }
+}
+
+void Convolution::run_paired_task(const PairedForm& form, int64_t task, const float* packed_weights,
+                                  const Epilogue& epilogue) const {
+  const int64_t tile_index = task / blocks_.count();
+  const int64_t next_tile_index = (task + 1) / blocks_.count();
+  const Tile tile = tiles_[tile_index];
+  const Range block = blocks_[task % blocks_.count()];
+  // The check of accuracy reads all of a tile's input at once, so each chunk fetches the next's.
+  const auto prefetcher_of = [&](Range channels) {
+    Prefetcher prefetcher;
+    if (next_tile_index != tile_index && next_tile_index < tiles_.count()) {
+      input_.prefetch(tiles_[next_tile_index], channels, prefetcher);
+    }
+    if (channels.end() == shape_.in_channels) {
+      for (const Signal& signal : epilogue.touched)
+        prefetcher.add(signal, input_.type, tile, block);
+    }
+    return prefetcher;
+  };
+  const auto finish = [&](int64_t channel, const float* sums) {
+    epilogue.finish(tile_index, tile, channel, sums);
+  };
+  form.sum(tile, block, packed_weights, std::cref(prefetcher_of), std::cref(finish));
 }
 
 void Convolution::multiply(Tile tile, Range block, const Chunk& chunk, float* sums,

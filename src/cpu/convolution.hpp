@@ -2,14 +2,18 @@
 
 #include <array>
 #include <functional>
+#include <optional>
 
 #include "atrous/context.hpp"
+#include "cpu/filters.hpp"
+#include "cpu/paired_form.hpp"
 #include "cpu/staging.hpp"
 
 namespace atrous::cpu {
 
 /// The main loop of the forward pass and of the input gradient. A task takes a tile of positions
 /// and a block of output channels, whose sums stay in L2 while the input passes in chunks.
+/// It takes the paired form where that is faster and accurate, and otherwise the direct one.
 class Convolution {
  public:
   struct Epilogue {
@@ -30,33 +34,30 @@ class Convolution {
            const Context& context) const;
 
  private:
-  struct Shape {
-    int64_t batch;
-    int64_t in_channels;
-    int64_t out_channels;
-    int64_t out_length;
-    bool transposed;
-  };
   struct Chunk;
 
-  Convolution(const Microkernels& micro, const ConvInput& input, const Shape& shape);
+  Convolution(const Microkernels& micro, const ConvInput& input, const ConvShape& shape);
 
   [[nodiscard]] int64_t sum_count() const;
+  [[nodiscard]] int64_t direct_weight_count() const;
   [[nodiscard]] int64_t packed_offset(Range channels, int64_t out_channel) const;
   void pack_weights(Array weight, float* packed, const Context& context) const;
   void run_task(int64_t task, const float* packed_weights, const Epilogue& epilogue) const;
+  void run_paired_task(const PairedForm& form, int64_t task, const float* packed_weights,
+                       const Epilogue& epilogue) const;
   void multiply(Tile tile, Range block, const Chunk& chunk, float* sums,
                 Prefetcher prefetcher) const;
 
   const Microkernels& micro_;
   ConvInput input_;
-  Shape shape_;
+  ConvShape shape_;
   Partition blocks_;
   Tiling tiles_;
   Partition tap_chunks_;
   Stager stager_;
   Partition channel_chunks_;
   int64_t sums_stride_;
+  std::optional<PairedForm> paired_;
 };
 
 }  // namespace atrous::cpu

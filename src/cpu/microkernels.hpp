@@ -85,6 +85,9 @@ struct WeightTile {
   float* sums;
 };
 
+/// What the paired form stages of a channel. paired_form.hpp says what a, b and c are.
+enum PairPlane : std::uint8_t { plane_a, plane_b, plane_a_minus_b, plane_c_minus_b, pair_planes };
+
 /// No instruction set has wider vectors.
 inline constexpr std::int64_t max_lanes = 16;
 
@@ -106,6 +109,17 @@ struct Microkernels {
   void (*finish_forward)(PatchShape shape, const float* sums, ForwardEpilogue epilogue);
   /// Returns the sums of g and g * (x - mean), where g is the gradient of the norm's output.
   SumPair (*finish_gradient)(PatchShape shape, const float* sums, GradientEpilogue epilogue);
+
+  /// totals[t] += gain * |prologue(source[t])|. These three may touch a vector past each plane, and
+  /// two past a row.
+  void (*add_magnitudes)(PatchShape shape, Patch source, Prologue prologue, float gain,
+                         float* totals);
+  /// Writes each PairPlane. The differences are one dilation shorter than `pairs`.
+  void (*split_pairs)(const float* row, std::int64_t dilation, std::int64_t pairs, float* planes,
+                      std::int64_t stride);
+  /// Adds the second of three planes of sums to the other two, and puts those back in order.
+  void (*merge_pairs)(const float* sums, std::int64_t stride, std::int64_t dilation,
+                      std::int64_t pairs, float* row);
 
   /// Returns the sums of x - pivot and of its square.
   SumPair (*moments)(PatchShape shape, Patch x, float pivot);

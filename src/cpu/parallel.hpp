@@ -8,6 +8,10 @@
 
 namespace atrous::cpu {
 
+/// `context.parallel_for`, but a thread that has finished its share takes what is left of the
+/// others'. Pools such as PyTorch's deal out equal shares, and would wait for the slowest core.
+void run_balanced(const Context& context, int64_t count, const std::function<void(int64_t)>& task);
+
 /// Runs task(0) ... task(count - 1). `cycles` is a task's rough cost: cheap ones are grouped, so
 /// that a small call wakes no thread.
 template <class Task>
@@ -20,7 +24,7 @@ void run_tasks(const Context& context, int64_t count, int64_t cycles, const Task
     for (int64_t index = group * group_size; index < end; ++index) task(index);
   };
   if (count > group_size) {
-    context.parallel_for(ceil_div(count, group_size), std::cref(run_group));
+    run_balanced(context, ceil_div(count, group_size), std::cref(run_group));
   } else {
     run_group(0);
   }

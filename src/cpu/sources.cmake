@@ -4,6 +4,8 @@ target_sources(atrous PRIVATE
   src/cpu/input_gradient.cpp
   src/cpu/instruction_sets.cpp
   src/cpu/kernels.cpp
+  src/cpu/paired_form.cpp
+  src/cpu/parallel.cpp
   src/cpu/scratch.cpp
   src/cpu/staging.cpp
   src/cpu/statistics.cpp

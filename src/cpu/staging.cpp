@@ -16,6 +16,15 @@ void ConvInput::prefetch(Tile tile, Range channels, Prefetcher& prefetcher) cons
   prefetcher.add(signal, type, {tile.samples, intersect({0, length}, tile.positions)}, channels);
 }
 
+void ConvInput::stage(const Microkernels& micro, Tile window, int64_t channel,
+                      float* staged) const {
+  const Tile inside{window.samples, intersect({0, length}, window.positions)};
+  const int64_t zeros_before =
+      inside.positions.size == 0 ? 0 : inside.positions.first - window.positions.first;
+  micro.stage(inside.shape(type), inside.of(signal, type, channel), prologue(channel),
+              {staged, zeros_before, window.positions.size});
+}
+
 ConvInput forward_input(const Problem& problem, Signal x, const ChannelNorm* norm) {
   return {.signal = x,
           .type = problem.type,
@@ -56,12 +65,8 @@ void Stager::stage(Tile tile, Range channels, Range taps, float* staged) const {
 }
 
 void Stager::stage_window(Range samples, Range window, Range channels, float* staged) const {
-  const Tile inside{samples, intersect({0, input_.length}, window)};
-  const int64_t zeros_before =
-      inside.positions.size == 0 ? 0 : inside.positions.first - window.first;
   for (int64_t channel = channels.first; channel < channels.end(); ++channel) {
-    micro_.stage(inside.shape(input_.type), inside.of(input_.signal, input_.type, channel),
-                 input_.prologue(channel), {staged, zeros_before, window.size});
+    input_.stage(micro_, {samples, window}, channel, staged);
     staged += channel_stride_;
   }
 }

@@ -25,6 +25,8 @@ struct ConvInput {
   [[nodiscard]] Range live_taps(Range positions) const;
   /// Queues what the last tap reads for `tile`. Earlier tiles have read the rest.
   void prefetch(Tile tile, Range channels, Prefetcher& prefetcher) const;
+  /// Writes one channel as floats. The window's positions may reach into the padding.
+  void stage(const Microkernels& micro, Tile window, int64_t channel, float* staged) const;
 };
 
 ConvInput forward_input(const Problem& problem, Signal x, const ChannelNorm* norm);

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "cpu/fma_peak.hpp"
+#include "cpu/parallel.hpp"
 #include "support/block.hpp"
 
 namespace atrous::test {
@@ -27,8 +28,9 @@ ParallelFor on_threads(int thread_count) {
 }
 
 TEST_P(OnEveryBackend, ResultsDoNotDependOnTheThreads) {
-  for (const Shape shape : {Shape{1, 20, 3001, 5, 3}, Shape{3, 3, 17000, 2, 900},
-                            Shape{90, 9, 13, 3, 1}, Shape{1, 140, 250, 3, 8}}) {
+  for (const Shape shape :
+       {Shape{1, 20, 3001, 5, 3}, Shape{3, 3, 17000, 2, 900}, Shape{90, 9, 13, 3, 1},
+        Shape{1, 140, 250, 3, 8}, Shape{1, 16, 3001, 21, 5}}) {
     Problem problem = same_length(shape);
     problem.post = Activation::leaky_relu(0.2F);
     const auto run = [&](const ParallelFor& parallel_for) {
@@ -66,6 +68,17 @@ TEST_P(OnEveryBackend, OneSampleIsSharedAmongThreads) {
   block.dx = block.dresidual = block.dgamma = block.dbeta = {};
   block.run_backward(counting);
   EXPECT_GE(most_tasks, 16);
+}
+
+TEST(Threads, OneThatEndsItsShareTakesWhatIsLeftFromTheBack) {
+  // The second of two threads starts its share, and then stalls until the first has ended.
+  Context stalling;
+  stalling.parallel_for = [](int64_t /*count*/, const std::function<void(int64_t)>& task) {
+    for (const int64_t index : {3, 0, 1, 2, 4, 5}) task(index);
+  };
+  std::vector<int64_t> order;
+  cpu::run_balanced(stalling, 6, [&](int64_t index) { order.push_back(index); });
+  EXPECT_EQ(order, (std::vector<int64_t>{3, 0, 1, 2, 5, 4}));
 }
 
 TEST_P(OnEveryBackend, WorkspaceIsFarSmallerThanTheActivations) {

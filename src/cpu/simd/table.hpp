@@ -1,5 +1,6 @@
 #pragma once
 
+#include "cpu/simd/pair_kernels.hpp"
 #include "cpu/simd/patch_kernels.hpp"
 #include "cpu/simd/tile_kernels.hpp"
 
@@ -19,6 +20,9 @@ inline constexpr Microkernels table{
     .stage = stage,
     .finish_forward = finish_forward,
     .finish_gradient = finish_gradient,
+    .add_magnitudes = add_magnitudes,
+    .split_pairs = split_pairs,
+    .merge_pairs = merge_pairs<>,
     .moments = moments,
     .activation_gradient = activation_gradient,
     .statistics_gradient = statistics_gradient,
