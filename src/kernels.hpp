@@ -18,6 +18,13 @@ struct ConvGradientArgs {
   MutableArray dbias{};
   MutableArray dgamma{};
   MutableArray dbeta{};
+
+  [[nodiscard]] bool wants_statistics_gradient(const Problem& problem) const {
+    return problem.norm == Norm::batch && dx.data != nullptr;
+  }
+  [[nodiscard]] bool wants_norm_sums(const Problem& problem) const {
+    return dgamma.data != nullptr || dbeta.data != nullptr || wants_statistics_gradient(problem);
+  }
 };
 
 /// What a back end implements. Arguments are already validated, but the batch may be empty.

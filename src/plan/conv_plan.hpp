@@ -7,15 +7,20 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <limits>
 
-#include "atrous/context.hpp"
 #include "plan/layout.hpp"
 #include "plan/machine.hpp"
 
 namespace atrous::plan {
 
 inline constexpr int max_tile_rows = 128;
+
+/// What a warp's buffer holds of a tile.
+enum class Buffering : std::uint8_t {
+  whole,
+  half,     ///< For fp32 only. The other half is finished before the next tile starts.
+  stashed,  ///< Whole, and the addend too: it is copied while the L2 cache still has the input.
+};
 
 struct ConvChoice {
   int columns = 0;  ///< Accumulator columns of a worker.
@@ -24,6 +29,9 @@ struct ConvChoice {
   /// dilation apart, which costs that many columns.
   bool folded = false;
   int step_groups = 1;
+  /// Each block packs all the weights itself and keeps them, which saves a launch.
+  bool resident = false;
+  Buffering buffering = Buffering::whole;
 };
 
 struct ConvPlan {
@@ -31,6 +39,8 @@ struct ConvPlan {
   int row_workers;
   int column_workers;
   bool folded;
+  bool resident;
+  bool stashes;
 
   int tile_rows;      ///< Rows of weights.
   int tile_channels;  ///< Output channels.
@@ -39,6 +49,7 @@ struct ConvPlan {
   int channel_tiles;
   std::int64_t length_tiles;
   std::int64_t tiles;
+  bool ends_short;  ///< A sample's last tile follows others, and is at most half as long.
 
   int depth_steps;
   int steps;
@@ -46,11 +57,17 @@ struct ConvPlan {
   int step_groups;
   int window_rows;
 
+  /// Shared memory holds the barriers, the slots, the warps' buffers, and anything resident.
   int plane_bytes;
+  int weight_plane_chunks;
   int step_weight_bytes;
   int slot_bytes;
-  int slots;  ///< Below 2 if the choice does not fit.
+  int slots;   ///< Below 2 if the choice does not fit.
+  int pieces;  ///< Of a warp's results.
+  int buffer_pieces;
   int buffer_bytes;
+  int norms_offset;    ///< From the last slot's end.
+  int weights_offset;  ///< Likewise if resident, or else from a slot's start.
   int shared_bytes;
 };
 
@@ -64,6 +81,44 @@ constexpr int conv_steps(const ConvShape& shape, bool folded) {
   return folded ? ceil_div(shape.taps, 2) : shape.taps;
 }
 
+/// A deeper ring only pushes what the epilogue reads again out of the L2 cache.
+constexpr int useful_slots(int window_rows) {
+  return std::clamp(60 * 1024 / (window_rows * depth_bytes), 4, max_slots);
+}
+
+constexpr void lay_out_shared_memory(const ConvShape& shape, const Machine& machine,
+                                     Buffering buffering, ConvPlan& plan) {
+  const int element_bytes = shape.element_bytes;
+  const int row_groups = plan.tile_channels * plan.column_workers / (8 * consumer_warps);
+  plan.pieces =
+      row_groups * plan.columns * element_bytes / piece_bytes(element_bytes, plan.columns);
+  plan.buffer_pieces = buffering == Buffering::half ? plan.pieces / 2 : plan.pieces;
+  plan.stashes = buffering == Buffering::stashed;
+  plan.buffer_bytes = plan.buffer_pieces * 8 * piece_pitch(element_bytes, plan.columns);
+  if (plan.stashes)
+    plan.buffer_bytes += 2 * plan.pieces * slice_stash_bytes(element_bytes, plan.columns);
+
+  // The spare chunk spreads the packing threads' stores over the banks.
+  plan.weight_plane_chunks = plan.tile_rows + (plan.resident ? 1 : 0);
+  plan.step_weight_bytes = plan.weight_plane_chunks * depth_bytes;
+  plan.plane_bytes = plane_bytes(element_bytes, plan.window_rows);
+  plan.slot_bytes = 2 * plan.plane_bytes;
+  int fixed_bytes = consumer_warps * plan.buffer_bytes;
+  if (plan.resident) {
+    plan.norms_offset = fixed_bytes;
+    plan.weights_offset = fixed_bytes + round_up(shape.in_channels, 32) * chunk_bytes;
+    fixed_bytes = plan.weights_offset +
+                  plan.depth_steps * shape.products * plan.steps * plan.step_weight_bytes;
+  } else {
+    plan.weights_offset = plan.slot_bytes;
+    plan.slot_bytes += plan.steps_per_stage * plan.step_weight_bytes;
+  }
+  fixed_bytes += barrier_bytes;
+  plan.slots = std::min(useful_slots(plan.window_rows),
+                        (machine.shared_bytes - fixed_bytes) / plan.slot_bytes);
+  plan.shared_bytes = fixed_bytes + plan.slots * plan.slot_bytes;
+}
+
 constexpr ConvPlan make_conv_plan(const ConvShape& shape, const Machine& machine,
                                   const ConvChoice& choice) {
   ConvPlan plan{};
@@ -71,6 +126,7 @@ constexpr ConvPlan make_conv_plan(const ConvShape& shape, const Machine& machine
   plan.row_workers = choice.row_workers;
   plan.column_workers = (machine.wgmma ? 2 : consumer_warps) / choice.row_workers;
   plan.folded = choice.folded;
+  plan.resident = choice.resident;
 
   plan.tile_rows = choice.row_workers * (machine.wgmma ? 64 : 32);
   plan.tile_channels = choice.folded ? plan.tile_rows / 2 : plan.tile_rows;
@@ -79,6 +135,8 @@ constexpr ConvPlan make_conv_plan(const ConvShape& shape, const Machine& machine
   plan.channel_tiles = ceil_div(shape.out_channels, plan.tile_channels);
   plan.length_tiles = ceil_div(shape.out_length, plan.tile_length);
   plan.tiles = shape.batch * plan.length_tiles * plan.channel_tiles;
+  plan.ends_short =
+      plan.length_tiles > 1 && 2 * ((shape.out_length - 1) % plan.tile_length) < plan.tile_length;
 
   plan.depth_steps = ceil_div(shape.in_channels * shape.element_bytes, depth_bytes);
   plan.steps = conv_steps(shape, choice.folded);
@@ -90,20 +148,7 @@ constexpr ConvPlan make_conv_plan(const ConvShape& shape, const Machine& machine
   const std::int64_t halo = std::int64_t{halo_taps} * shape.dilation;
   if (halo > machine.shared_bytes || plan.steps_per_stage > machine.shared_bytes) return plan;
   plan.window_rows = plan.tile_length - plan.worker_length + plan.columns + static_cast<int>(halo);
-
-  plan.plane_bytes = plane_bytes(shape.element_bytes, plan.window_rows);
-  plan.step_weight_bytes = plan.tile_rows * depth_bytes;
-  plan.slot_bytes = 2 * plan.plane_bytes + plan.steps_per_stage * plan.step_weight_bytes;
-  plan.buffer_bytes = 8 * piece_pitch(shape.element_bytes, choice.columns);
-  const int fixed_bytes = barrier_bytes + consumer_warps * plan.buffer_bytes;
-  plan.slots = std::min(max_slots, (machine.shared_bytes - fixed_bytes) / plan.slot_bytes);
-  plan.shared_bytes = fixed_bytes + plan.slots * plan.slot_bytes;
-  return plan;
-}
-
-constexpr ConvPlan with_slots(ConvPlan plan, int slots) {
-  plan.shared_bytes += (slots - plan.slots) * plan.slot_bytes;
-  plan.slots = slots;
+  lay_out_shared_memory(shape, machine, choice.buffering, plan);
   return plan;
 }
 
@@ -115,65 +160,8 @@ constexpr std::int64_t pieces_per_row(const ConvShape& shape, const ConvPlan& pl
 
 /// A stage is filled by a team of producer warps. There are never more teams than slots: one that
 /// ran two rounds ahead would misread the barrier's parity.
-constexpr int team_size(int slots) { return slots == producer_warps ? 1 : 2; }
-constexpr int producer_teams(int slots) {
-  return std::min(slots, producer_warps / team_size(slots));
-}
-
-/// An estimate in clock cycles, good for ranking plans. The constants are fitted to an H100.
-constexpr float conv_cycles(const ConvShape& shape, const Machine& machine, const ConvPlan& plan) {
-  const float rows = real(plan.window_rows);
-  const float columns = real(plan.columns);
-  const float steps = real(plan.steps) / real(plan.step_groups);
-  const float tile_bytes =
-      real(plan.tile_length) * real(plan.tile_channels) * real(shape.element_bytes);
-
-  // A stage is bound by the tensor cores, shared memory's bandwidth, or the time to refill a slot.
-  const float multiply = steps * (machine.wgmma ? columns : 3 * columns);
-  const float shared =
-      steps * (0.75F * columns + real(plan.step_weight_bytes) / 128) + 0.86F * rows;
-  const float refill = 3000 + 4.6F * rows / real(team_size(plan.slots));
-  const float stage =
-      std::max({std::max(multiply, shared) + 150, refill / real(producer_teams(plan.slots)),
-                (refill + multiply) / real(plan.slots)});
-  const float stages = real(plan.depth_steps) * real(shape.products) * real(plan.step_groups);
-  const float epilogue =
-      1500 + tile_bytes * (shape.is_gradient ? 0.11F : 0.023F) + (plan.folded ? 1.8F * columns : 0);
-  const float compute =
-      real(ceil_div(plan.tiles, machine.multiprocessors)) * (stages * stage + epilogue);
-
-  // The more a block has in flight, the likelier that the epilogue's reads have left the L2 cache.
-  const float in_flight = real(plan.slots) * rows * depth_bytes + 0.76F * tile_bytes;
-  const float channels = real(shape.in_channels + (shape.is_gradient ? 2 : 1) * shape.out_channels);
-  const float bytes = channels * real(shape.batch * shape.out_length * shape.element_bytes);
-  const float memory = bytes / real(machine.multiprocessors) / 9.5F * (1 + in_flight / 2.2e6F);
-  return refill + std::max(compute, memory) + 0.12F * std::min(compute, memory);
-}
-
-/// Calls `visit` with each plan that fits and has a kernel.
-template <class Visit>
-constexpr void for_each_conv_plan(const ConvShape& shape, const Machine& machine, Visit visit) {
-  const int widest = (machine.wgmma ? 256 : 64) / (shape.products == 1 ? 1 : 2);
-  const int narrowest = machine.wgmma && shape.products == 1 ? 64 : widest;
-  const int worker_rows = machine.wgmma ? 64 : 32;
-  const bool folded = machine.wgmma && shape.products == 1 && shape.out_channels <= 32 &&
-                      shape.taps > 1 && shape.dilation <= max_folded_dilation;
-  const int steps = conv_steps(shape, folded);
-  constexpr int enough_slots = producer_warps / 2;
-  for (int columns = widest; columns >= narrowest; columns /= 2) {
-    for (int row_workers = 1; row_workers * worker_rows <= max_tile_rows; row_workers *= 2) {
-      if (row_workers > 1 && shape.out_channels <= row_workers * worker_rows / 2) break;
-      // Smaller stages repeat the halo but give more slots, so stop once there are enough.
-      for (int groups = 1;; groups = std::min(steps, groups + 1 + groups / 4)) {
-        const ConvPlan plan =
-            make_conv_plan(shape, machine, {columns, row_workers, folded, groups});
-        if (plan.slots >= 2) visit(plan);
-        if (plan.slots > enough_slots) visit(with_slots(plan, enough_slots));
-        if (plan.slots > enough_slots || groups == steps) break;
-      }
-    }
-  }
-}
+inline constexpr int team_warps = 2;
+constexpr int producer_teams(int slots) { return std::min(slots, producer_warps / team_warps); }
 
 /// Packed weights are [channel tile][depth step][product][step][plane][row] chunks.
 constexpr std::int64_t packed_chunks(const ConvShape& shape, const ConvPlan& plan) {
@@ -185,23 +173,6 @@ constexpr std::int64_t packed_chunks(const ConvShape& shape, const ConvPlan& pla
 constexpr std::int64_t max_packed_chunks(const ConvShape& shape) {
   return std::int64_t{round_up(shape.out_channels, max_tile_rows)} * shape.products * shape.taps *
          2 * ceil_div(shape.in_channels * shape.element_bytes, depth_bytes);
-}
-
-inline ConvPlan plan_conv(const ConvShape& shape, const Machine& machine) {
-  ConvPlan best{};
-  float fewest = std::numeric_limits<float>::infinity();
-  for_each_conv_plan(shape, machine, [&](const ConvPlan& plan) {
-    const float cycles = conv_cycles(shape, machine, plan);
-    if (cycles < fewest) {
-      fewest = cycles;
-      best = plan;
-    }
-  });
-  if (best.slots < 2) throw Error("the shared memory limit is too low for the convolution");
-  constexpr int most = std::numeric_limits<int>::max() / 4;
-  if (best.tiles * best.column_workers > most) throw Error("the tensor is too large");
-  if (packed_chunks(shape, best) > most) throw Error("the weight is too large");
-  return best;
 }
 
 }  // namespace atrous::plan

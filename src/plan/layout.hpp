@@ -13,10 +13,11 @@ namespace atrous::plan {
 
 inline constexpr int chunk_bytes = 16;
 inline constexpr int depth_bytes = 32;  // What one matrix instruction reduces over: two planes.
+constexpr int depth_channels(int element_bytes) { return depth_bytes / element_bytes; }
 inline constexpr int consumer_warps = 8;
 inline constexpr int producer_warps = 8;
-inline constexpr int max_slots = 8;
-inline constexpr int barrier_bytes = 2 * max_slots * 8;
+inline constexpr int max_slots = 7;
+inline constexpr int barrier_bytes = 128;  // Two barriers for each slot, and one more.
 
 /// Raw data keeps the cache lines that it has in global memory: a copy that splits a line costs a
 /// request and a shared-memory write for each part. A group is one line from each channel.
@@ -41,6 +42,40 @@ constexpr int raw_offset(int channels, int swizzle_shift, int channel, int chunk
   return ((chunk >> 3) * channels + channel) * line_bytes + ((chunk & 7) ^ swizzle) * chunk_bytes;
 }
 
+/// The channels `first`, `first + step` and so on.
+struct Channels {
+  int first;
+  int step = 1;
+
+  [[nodiscard]] constexpr int at(int index) const { return first + index * step; }
+};
+
+/// Which channels each plane holds. A plane of 16-bit elements transposes fastest if its rows are
+/// equally aligned, so blocks of 2, 4 or 8 planes deal out their channels in turn.
+class PlaneOrder {
+ public:
+  constexpr PlaneOrder(int element_bytes, int channels, std::int64_t pitch_bytes)
+      : width_(chunk_bytes / element_bytes) {
+    while (element_bytes == 2 && pitch_bytes * step_ % chunk_bytes != 0) step_ *= 2;
+    dealt_planes_ = channels / (width_ * step_) * step_;
+  }
+
+  [[nodiscard]] constexpr int step() const { return step_; }
+  [[nodiscard]] constexpr Channels channels_of(int plane) const {
+    if (plane >= dealt_planes_) return {plane * width_};
+    return {(plane & -step_) * width_ + (plane & (step_ - 1)), step_};
+  }
+  /// Counting through the planes.
+  [[nodiscard]] constexpr int channel_at(int place) const {
+    return channels_of(place / width_).at(place % width_);
+  }
+
+ private:
+  int width_;
+  int step_ = 1;
+  int dealt_planes_ = 0;
+};
+
 /// A plane's rows are rearranged a block at a time.
 inline constexpr int block_rows = 32;
 inline constexpr int block_bytes = block_rows * chunk_bytes;
@@ -58,14 +93,19 @@ constexpr int band_offset(int channel, int chunk) {
   return (chunk * band_channels + channel) * chunk_bytes;
 }
 
-/// Results leave through a buffer of 8 rows for each warp, this many bytes of a row at a time.
+/// Results wait in pieces of 8 rows, this many bytes of a row to a piece.
 constexpr int piece_bytes(int element_bytes, int columns) {
-  return columns * element_bytes < 512 ? columns * element_bytes : 512;
+  return columns * element_bytes / ceil_div(columns * element_bytes, 512);
 }
 
-/// The excess holds a misaligned row's shift, and spreads the rows over the banks.
+/// The excess spreads the rows over the banks.
 constexpr int piece_pitch(int element_bytes, int columns) {
   return piece_bytes(element_bytes, columns) + 8 * element_bytes;
+}
+
+/// A stashed slice is 4 rows of a piece, and for their ragged ends two words to a lane.
+constexpr int slice_stash_bytes(int element_bytes, int columns) {
+  return 4 * piece_bytes(element_bytes, columns) + 2 * 32 * 4;
 }
 
 /// Folding costs as many columns as the dilation, and code for each 8 of them.

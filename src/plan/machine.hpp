@@ -1,6 +1,8 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <limits>
 
 #include "atrous/problem.hpp"
 
@@ -16,6 +18,28 @@ struct Machine {
 /// For the cost models.
 constexpr float real(std::int64_t count) { return static_cast<float>(count); }
 
+/// The time of two things that run side by side, and get in each other's way a little.
+constexpr float overlapped(float first, float second, float friction) {
+  return std::max(first, second) + friction * std::min(first, second);
+}
+
+/// Of the plans that `for_each` visits, or a zeroed one if there are none.
+template <class Plan, class ForEach, class Cost>
+constexpr Plan cheapest(ForEach for_each, Cost cost_of) {
+  Plan best{};
+  float lowest = std::numeric_limits<float>::infinity();
+  for_each([&](const Plan& plan) {
+    if (const float cost = cost_of(plan); cost < lowest) {
+      lowest = cost;
+      best = plan;
+    }
+  });
+  return best;
+}
+
+/// What the epilogue adds to the result.
+enum class Addend : std::uint8_t { none, input, other };
+
 /// A bare convolution: the forward one, or the one that gives the input's gradient.
 struct ConvShape {
   std::int64_t batch = 0;
@@ -29,6 +53,10 @@ struct ConvShape {
   int element_bytes = 0;
   int products = 1;  ///< 3 for fp32 accuracy: operands are split into two tf32 parts.
   bool is_gradient = false;
+  Addend addend = Addend::none;
+
+  /// Whether dense rows of the output end off 16-byte boundaries.
+  [[nodiscard]] constexpr bool is_ragged() const { return out_length * element_bytes % 16 != 0; }
 };
 
 constexpr ConvShape forward_shape(const Problem& problem) {
@@ -54,6 +82,10 @@ constexpr ConvShape input_gradient_shape(const Problem& problem) {
   shape.in_length = forward.out_length;
   shape.out_length = forward.in_length;
   shape.pad_left = std::int64_t{forward.taps - 1} * forward.dilation - forward.pad_left;
+  // A guess, as the size of a workspace must follow from the problem alone.
+  const bool may_add_dy =
+      shape.in_channels == shape.out_channels && shape.in_length == shape.out_length;
+  shape.addend = may_add_dy ? Addend::input : Addend::none;
   return shape;
 }
 

@@ -8,9 +8,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
-#include <limits>
 
-#include "atrous/context.hpp"
 #include "plan/layout.hpp"
 #include "plan/machine.hpp"
 
@@ -22,6 +20,12 @@ inline constexpr int max_gradient_slots = 4;
 struct WarpTile {
   int columns;
   int fragments;
+
+  /// How many chunks of each of its two inputs a lane has registers for, in a pass that rides
+  /// along.
+  [[nodiscard]] constexpr int rider_chunks() const {
+    return columns * fragments > 192 || fragments > 3 ? 2 : columns * fragments > 128 ? 4 : 6;
+  }
 };
 
 /// The tiles that have kernels. Split operands need a second set of accumulators.
@@ -36,6 +40,9 @@ constexpr auto gradient_tiles() {
     return std::to_array<WarpTile>({{32, 3}, {64, 2}});
   }
 }
+
+/// Whether the kernel can carry an elementwise pass along.
+constexpr bool takes_rider(bool wgmma, bool split) { return wgmma && !split; }
 
 struct WeightGradientChoice {
   WarpTile tile;
@@ -138,119 +145,6 @@ constexpr PrestagedShape prestaged_shape(const ConvShape& shape, const WeightGra
       plan.group_patches * plan.planes, plan.padded_columns / band_channels,
       round_up(length + halo, prestaged_part_chunks),
       round_up(length * shape.element_bytes * band_channels / chunk_bytes, prestaged_part_chunks)};
-}
-
-/// An estimate in clock cycles, good for ranking plans. The constants are fitted to an H100.
-constexpr float weight_gradient_cycles(const ConvShape& shape, const Machine& machine,
-                                       const WeightGradientPlan& plan) {
-  const int depth_steps = plan.stage_length * shape.element_bytes / depth_bytes;
-  const float instructions = real(depth_steps) * real(plan.tile.fragments);
-  const float columns = real(plan.tile.columns);
-  const float slot_bytes = real(plan.slot_bytes);
-
-  // A stage is bound by the tensor cores, shared memory's bandwidth, or its producers.
-  const float multiply = instructions * (machine.wgmma ? columns : 3 * columns) + 150;
-  const float shared =
-      instructions * (columns / 2 + 32) + slot_bytes * (plan.prestaged ? 1.F : 3.F) / 128;
-  const int items = ceil_div(plan.planes + plan.tile.columns / band_channels, producer_warps);
-  const float staging =
-      real(items) * (750 + real(std::max(plan.plane_bytes, plan.band_bytes)) / 6) +
-      (plan.slots == 2 ? 1200.F : 0.F);
-  const float produce = plan.prestaged ? slot_bytes / 32 : std::max(staging, slot_bytes / 28);
-  // mma.sync takes issue slots and shared-memory loads from the producers.
-  const float stage =
-      std::max({machine.wgmma ? multiply : multiply + 0.75F * produce, shared, produce});
-
-  const float stages =
-      real(ceil_div(plan.round_batch * plan.length_stages, plan.splits) * shape.products);
-  const float results = 60 * columns * real(plan.tile.fragments);
-  const float waves = real(ceil_div(plan.patches, machine.multiprocessors));
-  float round = waves * (produce + stages * stage + results);
-  if (plan.prestaged) {
-    const float chunks = real(plan.round_batch * prestaged_shape(shape, plan).sample_chunks());
-    round += 12000 + 3.3F * chunks / real(machine.multiprocessors);
-  }
-  return real(plan.rounds) * round;
-}
-
-/// Visits the longest stages that fit, down to the first with room for more than two slots.
-template <class Visit>
-constexpr bool visit_stage_lengths(const ConvShape& shape, const Machine& machine,
-                                   WeightGradientChoice choice, Visit& visit) {
-  bool fits = false;
-  for (const int lines : {16, 12, 8, 6, 4, 3, 2, 1}) {
-    choice.stage_length = lines * line_bytes / shape.element_bytes;
-    if (lines > 1 && choice.stage_length >= 2 * shape.out_length) continue;
-    const int rows = choice.patch_groups * fragment_channels + choice.tile.columns;
-    if (2 * rows * lines * line_bytes > machine.shared_bytes) continue;
-    const WeightGradientPlan plan = make_weight_gradient_plan(shape, machine, choice);
-    if (plan.slots < 2) continue;
-    visit(plan);
-    fits = true;
-    if (plan.slots > 2) break;
-  }
-  return fits;
-}
-
-template <class Visit>
-constexpr void visit_patches(const ConvShape& shape, const Machine& machine, WarpTile tile,
-                             bool prestaged, Visit& visit) {
-  const int groups = ceil_div(shape.in_channels, fragment_channels);
-  const int room = tile.fragments * consumer_warps;
-  for (int taps = std::min(shape.taps, room);; taps = ceil_div(taps, 2)) {
-    WeightGradientChoice choice{tile, taps, std::min(groups, room / taps), 0, prestaged};
-    while (!visit_stage_lengths(shape, machine, choice, visit) && choice.patch_groups > 1) {
-      choice.patch_groups /= 2;
-    }
-    // Fewer taps pay only by fitting more channels, or by shortening a long halo.
-    const bool short_halo = std::int64_t{taps - 1} * shape.dilation <= 32;
-    if (taps == 1 || (short_halo && (choice.patch_groups == groups || taps <= 3))) return;
-  }
-}
-
-/// Calls `visit` with each promising plan that fits and has a kernel.
-template <class Visit>
-constexpr void for_each_weight_gradient_plan(const ConvShape& shape, const Machine& machine,
-                                             Visit visit) {
-  // Prestaging pays only if operands are staged often, and its padding must stay modest.
-  const std::int64_t span = std::int64_t{shape.taps - 1} * shape.dilation;
-  const std::int64_t pairs = std::int64_t{shape.in_channels} * shape.out_channels;
-  const bool may_prestage = shape.products == 1 && shape.batch > 0 &&
-                            pairs * (span > 256 ? shape.taps : 1) >= 1 << 15 &&
-                            span <= shape.out_length;
-  const auto visit_tiles = [&](const auto& tiles) {
-    for (const WarpTile tile : tiles) {
-      if (tile.columns > tiles[0].columns && tile.columns >= shape.out_channels + 32) continue;
-      visit_patches(shape, machine, tile, false, visit);
-      const bool is_large = tile.columns * tile.fragments >= (machine.wgmma ? 192 : 128);
-      if (may_prestage && is_large) visit_patches(shape, machine, tile, true, visit);
-    }
-  };
-  if (shape.products > 1) {
-    visit_tiles(machine.wgmma ? gradient_tiles<true, true>() : gradient_tiles<false, true>());
-  } else if (machine.wgmma) {
-    visit_tiles(gradient_tiles<true, false>());
-  } else {
-    visit_tiles(gradient_tiles<false, false>());
-  }
-}
-
-inline WeightGradientPlan plan_weight_gradient(const ConvShape& shape, const Machine& machine) {
-  WeightGradientPlan best{};
-  float fewest = std::numeric_limits<float>::infinity();
-  for_each_weight_gradient_plan(shape, machine, [&](const WeightGradientPlan& plan) {
-    const float cycles = weight_gradient_cycles(shape, machine, plan);
-    if (cycles < fewest) {
-      fewest = cycles;
-      best = plan;
-    }
-  });
-  if (best.slots < 2) throw Error("the shared memory limit is too low for the weight gradient");
-  constexpr int most = std::numeric_limits<int>::max() / 4;
-  if (shape.batch * best.length_stages > most || best.patches > most) {
-    throw Error("the tensor is too large");
-  }
-  return best;
 }
 
 }  // namespace atrous::plan

@@ -8,8 +8,8 @@
 #include <set>
 #include <vector>
 
-#include "plan/conv_plan.hpp"
-#include "plan/weight_gradient_plan.hpp"
+#include "plan/conv_planner.hpp"
+#include "plan/weight_gradient_planner.hpp"
 
 namespace atrous::plan {
 namespace {
@@ -37,6 +37,7 @@ std::vector<ConvShape> random_shapes() {
                     .allow_tf32 = random() % 4 != 0};
     problem.pad_left = (problem.kernel_size - 1) * problem.dilation;
     shapes.push_back(forward_shape(problem));
+    shapes.back().addend = static_cast<Addend>(random() % 3);
     shapes.push_back(input_gradient_shape(problem));
   }
   return shapes;
@@ -78,6 +79,28 @@ TEST(Layout, APlaneHoldsItsRowsAtAnyAlignment) {
   }
 }
 
+TEST(Layout, PlanesHoldEachChannelOnce) {
+  for (int pitch = 2; pitch <= chunk_bytes; pitch += 2) {
+    for (int channels = 1; channels < 200; ++channels) {
+      const PlaneOrder order(2, channels, pitch);
+      std::set<int> held;
+      for (int place = 0; place < channels; ++place) held.insert(order.channel_at(place));
+      EXPECT_EQ(held.size(), channels);
+      EXPECT_EQ(*held.rbegin(), channels - 1);
+      EXPECT_EQ(order.channel_at(channels), channels);
+    }
+  }
+}
+
+TEST(Layout, WholeBlocksOfPlanesHoldEquallyAlignedRows) {
+  for (int pitch = 2; pitch <= chunk_bytes; pitch += 2) {
+    const PlaneOrder order(2, 64, pitch);
+    for (int plane = 0; plane < 8; ++plane) {
+      EXPECT_EQ(order.channels_of(plane).step * pitch % chunk_bytes, 0) << "pitch " << pitch;
+    }
+  }
+}
+
 TEST(ConvPlan, FoldedStepsReadEachTapOnceAndShareOnlyTapOne) {
   for (int taps = 2; taps < 44; ++taps) {
     std::vector<int> reads(taps);
@@ -109,6 +132,8 @@ void expect_sound(const ConvShape& shape, const Machine& machine, const ConvPlan
   EXPECT_GE(plan.channel_tiles * plan.tile_channels, shape.out_channels);
   EXPECT_LE(plan.worker_length + (plan.folded ? shape.dilation : 0), plan.columns);
   EXPECT_LE(packed_chunks(shape, plan), max_packed_chunks(shape));
+  EXPECT_TRUE(!plan.resident || plan.channel_tiles == 1);
+  EXPECT_TRUE(!plan.stashes || plan.depth_steps >= 2 * plan.pieces) << "a stage for each slice";
   expect_windows_reach_every_tap(shape, plan);
 }
 
@@ -131,24 +156,27 @@ void expect_sound(const ConvShape& shape, const Machine& machine, const WeightGr
 TEST(WeightGradientPlan, EveryShapeHasOneThatFitsAndCovers) {
   for (const ConvShape& shape : random_shapes()) {
     for (const Machine& machine : machines) {
-      expect_sound(shape, machine, plan_weight_gradient(shape, machine));
+      for (const bool has_rider : {false, true}) {
+        expect_sound(shape, machine, plan_weight_gradient(shape, machine, has_rider));
+      }
     }
   }
 }
 
 // tests/python/test_sweep.py counts on these to reach the prestaging kernel.
 TEST(WeightGradientPlan, WideLayersWithLongHalosArePrestaged) {
-  const auto is_prestaged = [](Problem problem) {
-    problem.out_channels = problem.in_channels;
-    problem.dilation = 300;
-    problem.pad_left = (problem.kernel_size - 1) * problem.dilation;
-    return plan_weight_gradient(forward_shape(problem), hopper).prestaged;
-  };
   for (const DataType type : {DataType::f32, DataType::bf16}) {
-    EXPECT_TRUE(is_prestaged(
-        {.batch = 1, .in_channels = 392, .length = 1001, .kernel_size = 3, .type = type}));
-    EXPECT_TRUE(is_prestaged(
-        {.batch = 5, .in_channels = 130, .length = 5001, .kernel_size = 9, .type = type}));
+    for (const std::int64_t batch : {1, 5}) {
+      const ConvShape shape = forward_shape({.batch = batch,
+                                             .in_channels = 392,
+                                             .out_channels = 392,
+                                             .length = 2001,
+                                             .kernel_size = 3,
+                                             .dilation = 300,
+                                             .pad_left = 600,
+                                             .type = type});
+      EXPECT_TRUE(plan_weight_gradient(shape, hopper, true).prestaged);
+    }
   }
 }
 
@@ -157,7 +185,7 @@ TEST(Plans, TooLittleSharedMemoryIsAnError) {
   const ConvShape shape =
       forward_shape({.batch = 1, .in_channels = 64, .out_channels = 64, .length = 100});
   EXPECT_THROW(plan_conv(shape, tiny), Error);
-  EXPECT_THROW(plan_weight_gradient(shape, tiny), Error);
+  EXPECT_THROW(plan_weight_gradient(shape, tiny, false), Error);
 }
 
 }  // namespace

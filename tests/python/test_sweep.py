@@ -91,7 +91,7 @@ def test_random_case_with_many_tiles(gpu_target, seed):
         (2, 128, 16384, 11, 5),
         (6, 512, 2114, 3, 64),
         (5, 96, 10001, 5, 3),
-        (5, 130, 5001, 9, 300),  # Prestaged on Hopper, with a short last round.
+        (5, 392, 2001, 3, 300),  # Prestaged on Hopper, with a short last round.
     ],
     ids=str,
 )
@@ -150,7 +150,7 @@ EDGES = [
     Case(2, 96, 257, kernel_size=4, dilation=3, offset=3),
     Case(1, 200, 63, out_channels=136, residual=None, norm=None),
     Case(1, 8, 4099, dilation=1024),
-    Case(1, 392, 1001, dilation=300),  # Prestaged on Hopper.
+    Case(1, 392, 2001, dilation=300),  # Prestaged on Hopper.
     Case(3, 5, 65, out_channels=3, padding=(0, 0), residual="cropped", slopes=(0.1, 0.2, 0.0)),
     Case(2, 1, 2, kernel_size=1),
 ]

@@ -4,18 +4,20 @@
 #include "cuda/common/conv_kernel.cuh"
 #include "cuda/common/elementwise.cuh"
 #include "cuda/common/finishers.cuh"
-#include "cuda/common/prepare.cuh"
 #include "cuda/common/reductions.cuh"
 #include "cuda/common/weight_gradient_kernel.cuh"
 #include "kernels.hpp"
+#include "plan/conv_planner.hpp"
+#include "plan/weight_gradient_planner.hpp"
 
 namespace atrous::cuda {
 
-/// The input's and the weights' gradients run one after the other, and share the workspace.
+/// The input's and the weights' gradients run one after the other, and share most of the workspace.
 struct BackwardPlan {
   plan::Machine machine;
   bool wants_norm_sums;
   bool runs_input_gradient;
+  bool may_ride;  // The statistics' gradient, with the weights'.
   plan::ConvPlan input{};
   plan::WeightGradientPlan weights{};
   int stretches = 0;
@@ -30,17 +32,20 @@ struct BackwardPlan {
 
   BackwardPlan(const Problem& problem, const ConvGradientArgs& args, const plan::Machine& gpu)
       : machine(gpu),
-        wants_norm_sums(args.dgamma.data != nullptr || args.dbeta.data != nullptr ||
-                        (problem.norm == Norm::batch && args.dx.data != nullptr)),
-        runs_input_gradient(wants_norm_sums || args.dx.data != nullptr) {
+        wants_norm_sums(args.wants_norm_sums(problem)),
+        runs_input_gradient(wants_norm_sums || args.dx.data != nullptr),
+        may_ride(args.wants_statistics_gradient(problem) && args.dweight.data != nullptr &&
+                 plan::takes_rider(machine.wgmma, plan::forward_shape(problem).products > 1)) {
     if (runs_input_gradient) input = plan::plan_conv(plan::input_gradient_shape(problem), machine);
     if (args.dweight.data != nullptr) {
-      weights = plan::plan_weight_gradient(plan::forward_shape(problem), machine);
+      weights = plan::plan_weight_gradient(plan::forward_shape(problem), machine, may_ride);
     }
   }
 
   void lay_out(const Problem& problem, void* base) {
     WorkspaceCarver first(base);
+    if (wants_norm_sums) mean_gradients = first.take<float>(2 * problem.in_channels);
+    WorkspaceCarver second = first;
     if (runs_input_gradient) {
       packed_weights =
           first.take<Words>(plan::max_packed_chunks(plan::input_gradient_shape(problem)));
@@ -49,9 +54,7 @@ struct BackwardPlan {
       stretches = static_cast<int>(
           problem.batch * plan::pieces_per_row(plan::input_gradient_shape(problem), input));
       norm_sums = first.take<float2>(problem.in_channels * stretches);
-      mean_gradients = first.take<float>(2 * problem.in_channels);
     }
-    WorkspaceCarver second(base);
     partials = second.take<float>(weights.partial_floats * weights.splits * weights.rounds);
     if (weights.prestaged) {
       const plan::PrestagedShape shape =
@@ -65,13 +68,13 @@ struct BackwardPlan {
   }
 };
 
-template <class Arch, class T>
-void add_statistics_gradient(const Problem& problem, const StatisticsGradientArgs& args,
-                             const Context& context) {
-  launch_elementwise<Arch, T>(input_extent(problem),
-                              StatisticsGradient{args.saved_norm, args.mean_gradients,
-                                                 static_cast<int>(problem.in_channels)},
-                              args.x, args.dx, args.dx, context);
+template <class T>
+ElementwiseJob<StatisticsGradient> statistics_gradient_job(
+    const Problem& problem, const StatisticsGradientArgs& args,
+    int lane_chunks = elementwise_lane_chunks) {
+  const StatisticsGradient function{args.saved_norm, args.mean_gradients,
+                                    static_cast<int>(problem.in_channels)};
+  return elementwise_job<T>(input_extent(problem), function, args.x, args.dx, args.dx, lane_chunks);
 }
 
 template <class Arch, class T>
@@ -81,8 +84,8 @@ void run_input_gradient(const Problem& problem, const ConvGradientArgs& args,
   const bool wants_dx = args.dx.data != nullptr;
   const MutableSignal like_x{const_cast<void*>(args.x.data), args.x.batch_stride,
                              args.x.channel_stride};
-  launch_prepare<Arch, T>({shape, plan.input, args.weight, true, plan.packed_weights}, {}, context);
-  launch_conv<Arch, T>({shape, plan.input, input_source(shape, args.dy), {}, plan.packed_weights},
+  const Source dy = input_source(shape, args.dy);
+  launch_conv<Arch, T>({{shape, plan.input, args.weight, dy.order, {}, plan.packed_weights}, dy, 1},
                        GradientFinisher<T>{.output = wants_dx ? args.dx : like_x,
                                            .sides = {args.x, args.dx_addend},
                                            .norm = args.saved_norm,
@@ -97,10 +100,6 @@ void run_input_gradient(const Problem& problem, const ConvGradientArgs& args,
       NormSumParams{plan.norm_sums, plan.stretches, shape.out_channels,
                     problem.batch * problem.length, args.saved_norm, args.dgamma, args.dbeta,
                     plan.mean_gradients});
-  if (problem.norm == Norm::batch && wants_dx) {
-    add_statistics_gradient<Arch, T>(
-        problem, {args.x, args.saved_norm, plan.mean_gradients, args.dx}, context);
-  }
 }
 
 /// Writes each channel's moments, or its sum.
@@ -116,7 +115,8 @@ void run_moments(const Extent& extent, Signal signal, double2* partial_sums, dou
 
 template <class Arch, class T>
 void run_weight_gradient(const Problem& problem, const ConvGradientArgs& args,
-                         const BackwardPlan& plan, const Context& context) {
+                         const BackwardPlan& plan, const ElementwiseJob<StatisticsGradient>& rider,
+                         const Context& context) {
   const plan::WeightGradientPlan& weights = plan.weights;
   const plan::ConvShape shape = plan::forward_shape(problem);
   // The kernel sums dy as it stages it.
@@ -136,9 +136,13 @@ void run_weight_gradient(const Problem& problem, const ConvGradientArgs& args,
                               dbias.data != nullptr,
                               plan.partials,
                               Divisor(static_cast<int>(weights.length_stages)),
-                              plan.prestaged};
+                              plan.prestaged,
+                              rider};
   for (int round = 0; round < weights.rounds; ++round) {
     params.shape.batch = std::min(weights.round_batch, shape.batch - round * weights.round_batch);
+    params.first_rider_item = params.end_rider_item;
+    params.end_rider_item =
+        static_cast<int>(std::int64_t{rider.items} * (round + 1) / weights.rounds);
     if (weights.prestaged) {
       launch_prestage<Arch, T>(params.shape, params.x, params.dy, params.prologue, plan.prestaged,
                                context);
@@ -151,11 +155,25 @@ void run_weight_gradient(const Problem& problem, const ConvGradientArgs& args,
   launch_sum_weight_gradient<Arch>({shape, weights, plan.partials, args.dweight, dbias}, context);
 }
 
+/// All that follows the input's gradient.
+template <class Arch, class T>
+void run_later_gradients(const Problem& problem, const ConvGradientArgs& args,
+                         const BackwardPlan& plan, const Context& context) {
+  ElementwiseJob<StatisticsGradient> rider;
+  const StatisticsGradientArgs statistics{args.x, args.saved_norm, plan.mean_gradients, args.dx};
+  if (plan.may_ride && are_aligned_alike<T>(args.x, args.dx)) {
+    rider = statistics_gradient_job<T>(problem, statistics, plan.weights.tile.rider_chunks());
+  } else if (args.wants_statistics_gradient(problem)) {
+    launch_elementwise<Arch, T>(statistics_gradient_job<T>(problem, statistics), context);
+  }
+  run_weight_gradient<Arch, T>(problem, args, plan, rider, context);
+}
+
 template <class Arch, class T>
 void run_conv_gradients(const Problem& problem, const ConvGradientArgs& args,
                         const BackwardPlan& plan, const Context& context) {
   if (plan.runs_input_gradient) run_input_gradient<Arch, T>(problem, args, plan, context);
-  run_weight_gradient<Arch, T>(problem, args, plan, context);
+  run_later_gradients<Arch, T>(problem, args, plan, context);
 }
 
 }  // namespace atrous::cuda

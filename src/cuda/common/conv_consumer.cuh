@@ -1,7 +1,7 @@
-// The convolution kernel's consumers: they multiply a tile's stages, then finish its results.
+// The convolution kernel's consumers: they multiply a tile's stages, and between stages finish the
+// previous tile's results.
 #pragma once
 
-#include "cuda/common/conv_work.cuh"
 #include "cuda/common/epilogue.cuh"
 #include "cuda/common/ring.cuh"
 #include "cuda/common/sums.cuh"
@@ -9,134 +9,152 @@
 
 namespace atrous::cuda {
 
-/// Asks for the rows that the epilogue will load, unless staging brings them in anyway.
-template <class T>
-__device__ void prefetch_side(const Signal& side, const ConvWork& work, const Patch& patch) {
-  const bool is_staged = reinterpret_cast<std::uintptr_t>(side.data) == work.input.data;
-  if (side.data == nullptr || is_staged) return;
-  for (int row = lane_index() / 2; row < patch.channels; row += 16) {
-    const T* start = row_of<T>(side, patch.sample, patch.first_channel + row) + patch.position;
-    constexpr int line = plan::line_bytes / element_bytes<T>;
-#pragma unroll 1
-    for (int column = lane_index() % 2 * line; column < patch.length; column += 2 * line) {
-      ptx::prefetch_to_l2(start + column);
-    }
+/// A worker's way through the ring.
+template <class Engine>
+class StageMultiplier {
+ public:
+  __device__ StageMultiplier(const ConvWork& work, Ring ring, int worker, int row_worker,
+                             int column_worker)
+      : work_(work),
+        ring_(ring),
+        worker_(worker),
+        weights_offset_(work.plan.weights_offset + row_worker * Engine::rows * plan::chunk_bytes),
+        input_offset_(plan::plane_lead_bytes +
+                      column_worker * work.plan.worker_length * plan::chunk_bytes) {
+    if (worker == 1) Engine::end_turn(worker);
   }
-}
 
-/// Starts all of a tile's matrix instructions. Returns the slot that they may still be reading, or
-/// -1.
-template <class Engine, bool Split, class Sums>
-__device__ __forceinline__ int multiply_tile(const ConvWork& work, Ring& ring, int weights_offset,
-                                             int input_offset, Sums& sums, Sums& totals) {
-  const plan::ConvPlan& plan = work.plan;
-  __builtin_assume(work.stages > 0);  // Or ptxas sees a way round the loop, and serialises it.
-  int busy_slot = -1;
-  for (int stage = work.stages, steps_left = 0; stage > 0; --stage, ring.advance()) {
-    SharedAddress weights = ring.data() + weights_offset;
-    SharedAddress input = ring.data() + input_offset;
-    if constexpr (Split) zero(sums);
-    ring.await_full();
-    Engine::multiply(sums, weights, plan.step_weight_bytes / 2, input, plan.plane_bytes);
-    input += steps_left > 0 ? work.hop_bytes : work.first_hop_bytes;
-    if (steps_left <= 0) steps_left = plan.steps;
-    const int steps = steps_left < plan.steps_per_stage ? steps_left : plan.steps_per_stage;
-    steps_left -= steps;
-    if (busy_slot >= 0) {
-      Engine::await_all_but_last();
-      ring.mark_empty(busy_slot);
-    }
+  __device__ void begin_tile() { weights_ = weights_at(ring_.end()); }
+
+  /// The stage's matrix instructions may still be running on return.
+  template <class Sums>
+  __device__ void start(Sums& sums, bool is_narrow) {
+    const plan::ConvPlan& plan = work_.plan;
+    if (!plan.resident) weights_ = weights_at(ring_.data());
+    unsigned input = Engine::operand(ring_.data() + input_offset_, plan.plane_bytes);
+    int hop = steps_left_ > 0 ? work_.hop_rows : work_.first_hop_rows;
+    if (steps_left_ <= 0) steps_left_ = plan.steps;
+    int steps = steps_left_ < plan.steps_per_stage ? steps_left_ : plan.steps_per_stage;
+    steps_left_ -= steps;
+    const auto multiply = [&]<bool Narrow>() {
 #pragma unroll 1
-    for (int step = 1; step < steps; ++step, input += work.hop_bytes) {
-      weights += plan.step_weight_bytes;
-      Engine::multiply(sums, weights, plan.step_weight_bytes / 2, input, plan.plane_bytes);
-    }
-    if constexpr (Split || !Engine::is_asynchronous) {
-      Engine::await_all(sums);
-      ring.mark_empty(ring.slot());
-      if constexpr (Split) add(sums, totals);
+      do {
+        Engine::template multiply<Narrow>(sums, weights_, input);
+        weights_ += 2 * plan.weight_plane_chunks;
+        input += hop;
+        hop = work_.hop_rows;
+      } while (--steps != 0);
+    };
+    ring_.await_full();
+    Engine::await_turn(worker_);
+    if (is_narrow) {
+      multiply.template operator()<true>();
     } else {
-      busy_slot = ring.slot();
+      multiply.template operator()<false>();
     }
+    Engine::end_turn(worker_);
   }
-  return busy_slot;
-}
 
-/// What accumulators and early loads may take of a thread's registers without spilling.
-constexpr int epilogue_registers(bool is_hopper, bool split, bool is_gradient) {
-  return (is_hopper ? 164 : is_gradient ? 66 : 84) - (split ? 16 : 0);
-}
+  template <class Sums>
+  __device__ void end(Sums& sums) {
+    Engine::await_all(sums);
+    release();
+  }
 
-template <class Arch, class T, int Columns, bool Split, bool Folded, Route Way, class Finisher>
+  __device__ void skip() {
+    ring_.await_full();
+    Engine::await_turn(worker_);
+    Engine::end_turn(worker_);
+    release();
+  }
+
+ private:
+  __device__ unsigned weights_at(SharedAddress base) const {
+    return Engine::operand(base + weights_offset_,
+                           work_.plan.weight_plane_chunks * plan::chunk_bytes);
+  }
+
+  __device__ void release() {
+    ring_.mark_empty();
+    ring_.advance();
+  }
+
+  const ConvWork& work_;
+  Ring ring_;
+  int worker_;
+  int weights_offset_;
+  int input_offset_;
+  unsigned weights_ = 0;
+  int steps_left_ = 0;
+};
+
+template <class Arch, class T, class Form, bool Plain, class Finisher>
 __device__ __forceinline__ void consume_conv_stages(const ConvParams<Finisher>& params, Ring ring,
                                                     int warp) {
-  const auto& [work, finisher, alignment] = params;
-  using Engine = typename Arch::template ConvEngine<T, Columns>;
-  constexpr int groups = Folded ? 1 : 2 * Engine::fragments;
-  constexpr int registers = epilogue_registers(Arch::is_hopper, Split, Finisher::is_gradient);
-  using Sums = float[Engine::fragments][Columns / 2];
+  using Engine = typename Arch::template ConvEngine<T, Form::columns>;
+  using Sums = float[Engine::fragments][Form::columns / 2];
+  constexpr int groups = Form::folded ? 1 : 2 * Engine::fragments;
+  constexpr int warp_channels = 8 * groups;
+  const ConvWork& work = params.work;
   const plan::ConvPlan& plan = work.plan;
   const int worker = warp / Engine::warps;
   const int row_worker = worker & (plan.row_workers - 1);
   const int column_worker = worker >> (plan.row_workers / 2);  // Divides by 1, 2 or 4.
-  constexpr int warp_channels = 8 * groups;
   const int warp_channel = row_worker * Engine::rows + warp % Engine::warps * warp_channels;
-  const int weights_offset = 2 * plan.plane_bytes + row_worker * Engine::rows * plan::chunk_bytes;
-  const int input_offset =
-      plan::plane_lead_bytes + column_worker * plan.worker_length * plan::chunk_bytes;
-  const SharedAddress buffer = ring.end() + warp * plan.buffer_bytes;
-  ptx::await_previous_kernel();
-  ptx::release_next_kernel();
+  StageMultiplier<Engine> multiplier(work, ring, worker, row_worker, column_worker);
+  Epilogue<Arch, T, groups, Form::columns, Plain, Finisher> epilogue(
+      params, ring.end() + warp * plan.buffer_bytes);
 
-  // A tile ahead, so that nothing waits for them.
-  float biases[groups];
-  const auto load_biases = [&](int index) {
-    if (plan.channel_tiles == 1 && index != blockIdx.x) return;
-    const int first = work.tile_at(index).channel_tile * plan.tile_channels + warp_channel;
-#pragma unroll
-    for (int group = 0; group < groups; ++group) {
-      biases[group] = finisher.bias_of(first + 8 * group + lane_index() / 4);
-    }
-  };
-  load_biases(static_cast<int>(blockIdx.x));
-
+  float biases[groups]{};
+  int biased_tile = -1;
   for (int index = static_cast<int>(blockIdx.x); index < work.tiles;
        index += static_cast<int>(gridDim.x)) {
     const Tile tile = work.tile_at(index);
     const int stretch = tile.length_tile * plan.column_workers + column_worker;
     const int worker_channel = tile.channel_tile * plan.tile_channels + row_worker * Engine::rows;
     if (stretch >= work.stretches_per_sample || worker_channel >= work.shape.out_channels) {
-      for (int stage = 0; stage < work.stages; ++stage, ring.advance()) {
-        ring.await_full();
-        ring.mark_empty(ring.slot());
-      }
-      load_biases(index + static_cast<int>(gridDim.x));
+#pragma unroll 1
+      for (int stage = 0; stage < work.stages; ++stage) multiplier.skip();
       continue;
     }
-    Patch patch{.sample = tile.sample,
-                .first_channel = tile.channel_tile * plan.tile_channels + warp_channel,
-                .position = std::int64_t{stretch} * plan.worker_length,
-                .stretch = tile.sample * work.stretches_per_sample + stretch};
-    patch.channels = min(warp_channels, work.shape.out_channels - patch.first_channel);
-    patch.length = static_cast<int>(
-        min(std::int64_t{plan.worker_length}, work.shape.out_length - patch.position));
-    prefetch_side<T>(finisher.sides[0], work, patch);
+    Patch patch{
+        .sample = tile.sample,
+        .first_channel = tile.channel_tile * plan.tile_channels + warp_channel,
+        .position = std::int64_t{stretch} * plan.worker_length,
+        .length = stretch + 1 < work.stretches_per_sample ? plan.worker_length : work.last_length,
+        .stretch = tile.sample * work.stretches_per_sample + stretch};
+    patch.channels = work.shape.out_channels - patch.first_channel;
+    if (tile.channel_tile != biased_tile) {
+      biased_tile = tile.channel_tile;
+#pragma unroll
+      for (int group = 0; group < groups; ++group) {
+        const int channel = patch.first_channel + 8 * group + lane_index() / 4;
+        biases[group] = params.finisher.bias_of(min(channel, work.shape.out_channels - 1));
+      }
+    }
+    epilogue.expect(patch);
 
     Sums sums{};
     Sums totals{};
-    auto& results = Split ? totals : sums;
+    auto& results = Form::split ? totals : sums;
     start_rows(results, biases);
-    load_biases(index + static_cast<int>(gridDim.x));
-    const int busy_slot =
-        multiply_tile<Engine, Split>(work, ring, weights_offset, input_offset, sums, totals);
-
-    Epilogue<T, groups, Columns, registers, Way, Finisher> epilogue(finisher, alignment, patch,
-                                                                    buffer);
-    Engine::await_all(sums);
-    if (busy_slot >= 0) ring.mark_empty(busy_slot);
-    if constexpr (Folded) unfold(results[0], work.shape.dilation);
-    epilogue.finish(results);
+    const bool is_narrow =
+        !Form::folded && Engine::narrow_columns > 0 && patch.length <= Engine::narrow_columns;
+    multiplier.begin_tile();
+    epilogue.accompany(
+        [&] {
+          if constexpr (Form::split) zero(sums);
+          multiplier.start(sums, is_narrow);
+        },
+        [&] {
+          multiplier.end(sums);
+          if constexpr (Form::split) add(sums, totals);
+        });
+    if (patch.channels <= 0) continue;
+    if constexpr (Form::folded) unfold(results[0], work.shape.dilation);
+    epilogue.take(results);
   }
+  epilogue.end();
 }
 
 }  // namespace atrous::cuda

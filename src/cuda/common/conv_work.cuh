@@ -2,17 +2,23 @@
 #pragma once
 
 #include "cuda/common/output_rows.cuh"
+#include "cuda/common/prepare.cuh"
 #include "cuda/common/stage_plane.cuh"
 #include "plan/conv_plan.hpp"
 
 namespace atrous::cuda {
 
-struct ConvOperands {
-  plan::ConvShape shape;
-  plan::ConvPlan plan;
+/// What a convolution kernel is compiled for.
+template <int Columns, bool Folded = false, bool Split = false>
+struct ConvForm {
+  static constexpr int columns = Columns;
+  static constexpr bool folded = Folded;
+  static constexpr bool split = Split;
+};
+
+struct ConvOperands : Preparation {
   Source input;
-  Prologue prologue;
-  const Words* packed_weights;
+  float slope;  // Of the activation before the convolution.
 };
 
 struct Tile {
@@ -23,30 +29,46 @@ struct Tile {
 
 struct ConvWork : ConvOperands {
   int tiles;
-  int stages;  // Of one tile.
+  int stages;            // Of one tile.
+  int stages_per_slice;  // Of the epilogue.
   int stretches_per_sample;
-  int hop_bytes;        // From one step's input to the next one's.
-  int first_hop_bytes;  // From the very first step's.
+  int last_length;     // Of a sample's last stretch.
+  int hop_rows;        // From one step's input to the next one's.
+  int first_hop_rows;  // From the very first step's.
   Divisor channel_tiles;
-  Divisor length_tiles;
+  Divisor long_tiles;  // Of a sample: all but a short last one.
+  int batch_long_tiles;
   Divisor step_groups;
 
   explicit ConvWork(const ConvOperands& operands)
       : ConvOperands(operands),
         tiles(static_cast<int>(plan.tiles)),
         stages(plan.depth_steps * shape.products * plan.step_groups),
+        stages_per_slice(std::max(1, stages / (2 * plan.buffer_pieces))),
         stretches_per_sample(static_cast<int>(ceil_div(shape.out_length, plan.worker_length))),
-        hop_bytes(hop_after(1)),
-        first_hop_bytes(hop_after(0)),
+        last_length(static_cast<int>((shape.out_length - 1) % plan.worker_length) + 1),
+        hop_rows(hop_after(1)),
+        first_hop_rows(hop_after(0)),
         channel_tiles(plan.channel_tiles),
-        length_tiles(static_cast<int>(plan.length_tiles)),
+        long_tiles(static_cast<int>(plan.length_tiles) - (plan.ends_short ? 1 : 0)),
+        batch_long_tiles(static_cast<int>(shape.batch) * long_tiles.value()),
         step_groups(plan.step_groups) {}
 
-  /// Neighbouring blocks take the same positions, so that they share x in the L2 cache.
+  /// Neighbouring blocks take the same positions, so that they share x in the L2 cache. Short
+  /// tiles come last, where they even out the blocks' loads.
   __device__ Tile tile_at(int index) const {
     const auto [rest, channel_tile] = channel_tiles.divide(index);
-    const auto [sample, length_tile] = length_tiles.divide(rest);
+    if (rest >= batch_long_tiles)
+      return {rest - batch_long_tiles, long_tiles.value(), channel_tile};
+    const auto [sample, length_tile] = long_tiles.divide(rest);
     return {sample, length_tile, channel_tile};
+  }
+  template <class T>
+  __device__ Window<T> window_of(const Tile& tile, int first_step) const {
+    const std::int64_t position =
+        std::int64_t{tile.length_tile} * plan.tile_length - shape.pad_left;
+    return {input, tile.sample, position + std::int64_t{first_tap(first_step)} * shape.dilation,
+            plan.window_rows};
   }
   __host__ __device__ int first_tap(int step) const {
     return plan::first_tap(step, shape.taps, plan.folded);
@@ -58,7 +80,7 @@ struct ConvWork : ConvOperands {
  private:
   int hop_after(int step) const {
     if (plan.steps_per_stage == 1) return 0;
-    return (first_tap(step + 1) - first_tap(step)) * shape.dilation * plan::chunk_bytes;
+    return (first_tap(step + 1) - first_tap(step)) * shape.dilation;
   }
 };
 

@@ -14,6 +14,7 @@ using ptx::SharedAddress;
 using ptx::Words;
 
 inline constexpr unsigned all_lanes = 0xffffffffU;
+inline constexpr int consumer_threads = 32 * plan::consumer_warps;
 
 template <class T>
 inline constexpr int element_bytes = sizeof(T);
@@ -67,6 +68,17 @@ template <class T>
 __device__ int misalignment(const T* pointer) {
   return static_cast<int>(reinterpret_cast<std::uintptr_t>(pointer) % plan::chunk_bytes /
                           sizeof(T));
+}
+
+/// Whether the rows of two tensors meet 16-byte boundaries at the same places.
+template <class T>
+bool are_aligned_alike(const Signal& a, const Signal& b) {
+  const auto distance =
+      (reinterpret_cast<std::intptr_t>(a.data) - reinterpret_cast<std::intptr_t>(b.data)) /
+      element_bytes<T>;
+  return (distance | (a.batch_stride - b.batch_stride) | (a.channel_stride - b.channel_stride)) %
+             chunk_elements<T> ==
+         0;
 }
 
 template <class T>
@@ -128,16 +140,45 @@ __device__ Words gather_chunk(const T* from) {
   return chunk;
 }
 
-__device__ inline float load_value(Array array, std::int64_t index) {
-  if (array.type == DataType::f32) return static_cast<const float*>(array.data)[index];
-  const std::uint32_t bits = static_cast<const std::uint16_t*>(array.data)[index];
-  return array.type == DataType::f16 ? element_of<__half>(bits, 0)
-                                     : element_of<__nv_bfloat16>(bits, 0);
+/// The chunk that starts `bytes` into `first` and runs on into `second`.
+template <class T>
+__device__ Words shift_chunk(const Words& first, const Words& second, int bytes) {
+  std::uint32_t words[8];
+#pragma unroll
+  for (int i = 0; i < 8; ++i) words[i] = i < 4 ? first.at[i] : second.at[i - 4];
+#pragma unroll
+  for (int i = 0; i < 6; ++i) words[i] = (bytes & 8) != 0 ? words[i + 2] : words[i];
+#pragma unroll
+  for (int i = 0; i < 5; ++i) words[i] = (bytes & 4) != 0 ? words[i + 1] : words[i];
+  Words chunk;
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    chunk.at[i] = sizeof(T) == 4 ? words[i] : __funnelshift_r(words[i], words[i + 1], bytes * 8);
+  }
+  return chunk;
 }
 
-__device__ inline float load_value_or(Array array, std::int64_t index, float absent) {
-  return array.data == nullptr ? absent : load_value(array, index);
-}
+/// A value of an optional array. Nothing waits for the load until `get`.
+class LoadedValue {
+ public:
+  __device__ LoadedValue(Array array, int index, float absent)
+      : type_(array.data == nullptr ? DataType::f32 : array.type) {
+    bits_ = __float_as_uint(absent);
+    if (array.data == nullptr) return;
+    bits_ = type_ == DataType::f32 ? static_cast<const std::uint32_t*>(array.data)[index]
+                                   : static_cast<const std::uint16_t*>(array.data)[index];
+  }
+
+  __device__ float get() const {
+    if (type_ == DataType::f32) return __uint_as_float(bits_);
+    return type_ == DataType::f16 ? element_of<__half>(bits_, 0)
+                                  : element_of<__nv_bfloat16>(bits_, 0);
+  }
+
+ private:
+  DataType type_;
+  std::uint32_t bits_;
+};
 
 /// Does nothing for an absent array.
 __device__ inline void store_value(MutableArray array, std::int64_t index, float value) {
@@ -150,6 +191,9 @@ __device__ inline void store_value(MutableArray array, std::int64_t index, float
     static_cast<__nv_bfloat16*>(array.data)[index] = __float2bfloat16(value);
   }
 }
+
+/// The bits of a ChannelNorm that changes nothing.
+__device__ inline Words identity_norm() { return {{0, __float_as_uint(1), 0, 0}}; }
 
 /// One channel's norm. Staging and the gradient's mask both use it, so that they agree at zero.
 template <class T>

@@ -1,5 +1,5 @@
-// What the convolution kernel does with its results. See epilogue.cuh. A chunk that lies outside
-// the tensor arrives as zeros, and so does an absent side.
+// What the convolution kernel does with its results. See epilogue.cuh. An absent side arrives as
+// zeros. A chunk that does not exist holds anything.
 #pragma once
 
 #include "cuda/common/element.cuh"
@@ -26,29 +26,35 @@ struct OutputFinisher {
   static constexpr int side_count = 1;
   MutableSignal output;
   Signal sides[side_count];  // The residual.
-  const float* biases;       // Padded to whole tiles.
+  Array bias;
   float mid_slope;
   float post_slope;
+  bool activates = mid_slope != 1 || post_slope != 1;
 
-  bool is_usual() const { return mid_slope == 1 && post_slope == 1; }
+  __device__ bool is_plain() const { return !activates; }
   __device__ static constexpr bool stores() { return true; }
-  __device__ float bias_of(int channel) const { return biases[channel]; }
+  __device__ float bias_of(int channel) const { return LoadedValue(bias, channel, 0).get(); }
 
   struct Row {
-    __device__ Row(const OutputFinisher& /*finisher*/, int /*channel*/) {}
+    __device__ void load(const OutputFinisher& /*finisher*/, int /*channel*/, bool /*exists*/) {}
     __device__ void end(const OutputFinisher& /*finisher*/, int /*channel*/, int /*stretch*/,
                         bool /*exists*/) {}
 
-    template <bool Usual, int Count>
+    template <bool Plain, int Count>
     __device__ void finish(const OutputFinisher& finisher, Words (&chunks)[Count],
-                           const Words (&sides)[Count][side_count]) const {
-      if constexpr (!Usual) activate_chunks<T>(chunks, finisher.mid_slope);
+                           const Words (*sides)[side_count],
+                           const bool (& /*exist*/)[Count]) const {
+      const auto add_residual = [&] {
 #pragma unroll
-      for (int i = 0; i < 4 * Count; ++i) {
-        std::uint32_t& word = chunks[i / 4].at[i % 4];
-        word = ptx::add_elements<T>(word, sides[i / 4][0].at[i % 4]);
-      }
-      if constexpr (!Usual) activate_chunks<T>(chunks, finisher.post_slope);
+        for (int i = 0; i < 4 * Count; ++i) {
+          std::uint32_t& word = chunks[i / 4].at[i % 4];
+          word = ptx::add_elements<T>(word, sides[i / 4][0].at[i % 4]);
+        }
+      };
+      if (Plain || finisher.is_plain()) return add_residual();
+      activate_chunks<T>(chunks, finisher.mid_slope);
+      add_residual();
+      activate_chunks<T>(chunks, finisher.post_slope);
     }
   };
 };
@@ -67,37 +73,46 @@ struct GradientFinisher {
   float2* sums;       // Optional: [channel][stretch].
   int stretches;
 
-  static bool is_usual() { return true; }
   __device__ bool stores() const { return wants_output; }
   __device__ static float bias_of(int /*channel*/) { return 0; }
+  __device__ bool is_plain() const { return slope == 0; }
 
   struct Row {
-    Normalizer<T> normalize;
+    Words norm = identity_norm();  // As loaded, so that nothing waits for it before `finish`.
     float sum = 0;
     float centred_sum = 0;
 
-    __device__ Row(const GradientFinisher& finisher, int channel) {
-      normalize = finisher.norm == nullptr
-                      ? Normalizer<T>()
-                      : Normalizer<T>(*reinterpret_cast<const Words*>(finisher.norm + channel));
+    __device__ void load(const GradientFinisher& finisher, int channel, bool exists) {
+      // Only the words in use: ptxas would reuse a spare one's register, and so wait for the load.
+#pragma unroll
+      for (int i = 0; i < 3; ++i) {
+        ptx::load_global_if<4>(exists && finisher.norm != nullptr,
+                               reinterpret_cast<std::uintptr_t>(finisher.norm + channel) + 4 * i,
+                               norm.at[i]);
+      }
     }
 
-    template <bool Usual, int Count>
+    template <bool Plain, int Count>
     __device__ void finish(const GradientFinisher& finisher, Words (&chunks)[Count],
-                           const Words (&sides)[Count][side_count]) {
+                           const Words (*sides)[side_count], const bool (&exist)[Count]) {
+      const Normalizer<T> normalize(norm);
       const auto finish_with = [&](auto mask) {
 #pragma unroll
         for (int c = 0; c < Count; ++c) {
+          float chunk_sum = sum;
+          float chunk_centred_sum = centred_sum;
           chunks[c] = make_chunk<T>([&](int i) {
             const float x = element_of<T>(sides[c][0], i);
             const float g = mask(normalize(x), element_of<T>(chunks[c], i));
-            sum += g;
-            centred_sum = fmaf(g, x - normalize.mean, centred_sum);
+            chunk_sum += g;
+            chunk_centred_sum = fmaf(g, x - normalize.mean, chunk_centred_sum);
             return fmaf(g, normalize.scale, element_of<T>(sides[c][1], i));
           });
+          sum = exist[c] ? chunk_sum : sum;
+          centred_sum = exist[c] ? chunk_centred_sum : centred_sum;
         }
       };
-      if (finisher.slope == 0) {
+      if (Plain || finisher.is_plain()) {
         finish_with([](float z, float g) { return relu_gradient(z, g); });
       } else {
         finish_with([&](float z, float g) { return leaky_gradient(z, g, finisher.slope); });

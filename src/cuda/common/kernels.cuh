@@ -36,8 +36,10 @@ class GpuKernels final : public Kernels {
                            Signal gradient, MutableSignal result,
                            const Context& context) const override {
     with_element_type(problem.type, [&]<class T>(T) {
-      launch_elementwise<Arch, T>(output_extent(problem), ActivationGradient{activation.slope},
-                                  output, gradient, result, context);
+      launch_elementwise<Arch, T>(
+          elementwise_job<T>(output_extent(problem), ActivationGradient{activation.slope}, output,
+                             gradient, result),
+          context);
     });
   }
 
@@ -52,7 +54,7 @@ class GpuKernels final : public Kernels {
   void add_statistics_gradient(const Problem& problem, const StatisticsGradientArgs& args,
                                const Context& context) const override {
     with_element_type(problem.type, [&]<class T>(T) {
-      cuda::add_statistics_gradient<Arch, T>(problem, args, context);
+      launch_elementwise<Arch, T>(statistics_gradient_job<T>(problem, args), context);
     });
   }
 

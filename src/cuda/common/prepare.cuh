@@ -1,28 +1,20 @@
-// The small kernel before each convolution. It packs the weights as the ring wants them, and works
-// out the norm, updating its running statistics. Nothing is cached: weights change without notice.
+// What comes before each convolution: packing the weights, and working out the norm and its running
+// statistics. Nothing is cached, as weights change without notice. Small layers do this inside the
+// convolution kernel, and others in a kernel of its own.
 #pragma once
 
+#include <bit>
+
 #include "atrous/atrous.hpp"
+#include "cuda/common/pack_weights.cuh"
 #include "cuda/common/statistics.cuh"
 #include "norm_math.hpp"
-#include "plan/conv_plan.hpp"
 
 namespace atrous::cuda {
 
-struct PackJob {
-  plan::ConvShape shape;
-  plan::ConvPlan plan;
-  Array weight;
-  bool for_input_gradient;
-  Words* packed;
-  Array bias;
-  float* padded_bias;  // Optional.
-};
-
-/// Does nothing without a `table`.
 struct NormJob {
-  ChannelNorm* table = nullptr;
-  int channels = 0;
+  ChannelNorm* table = nullptr;  // Null without a norm.
+  bool is_given = false;         // The table is an input, and the rest is ignored.
   double eps = 0;
   Array gamma;
   Array beta;
@@ -33,106 +25,112 @@ struct NormJob {
   PartialMoments batch;  // Only with batch statistics.
 };
 
-struct PrepareParams {
-  PackJob pack;
-  NormJob norm;
-  int norm_blocks;
-  int chunks;
-  Divisor steps;
-  Divisor tile_rows;
-  Divisor products;
-  Divisor depth_steps;
-};
-
-inline constexpr int prepare_threads = 256;
-
-/// Threads run along taps first, as the weights do in memory.
-template <class T>
-__device__ void pack_chunk(const PrepareParams& params, int index) {
-  const auto& [shape, plan, weight, for_input_gradient, packed, bias, padded_bias] = params.pack;
-  const auto [plane_row, step] = params.steps.divide(index);
-  const int plane = plane_row % 2;
-  const auto [block, row] = params.tile_rows.divide(plane_row / 2);
-  const auto [tile_depth, product] = params.products.divide(block);
-  const auto [channel_tile, depth] = params.depth_steps.divide(tile_depth);
-
-  // Folded, rows r and r + 8 of each 16 are one channel: they end up in the same thread.
-  const int out_channel =
-      channel_tile * plan.tile_channels + (plan.folded ? row / 16 * 8 + row % 8 : row);
-  const int tap = plan::first_tap(step, shape.taps, plan.folded) + (plan.folded ? row / 8 % 2 : 0);
-  const bool is_shared = plan.folded && shape.taps % 2 == 1 && tap == 1;
-
-  if (padded_bias != nullptr && depth + product + step + plane == 0) {
-    const int channel = channel_tile * plan.tile_rows + row;
-    padded_bias[channel] = channel < shape.out_channels ? load_value_or(bias, channel, 0) : 0;
-  }
-  packed[((std::int64_t{block} * plan.steps + step) * 2 + plane) * plan.tile_rows + row] =
-      make_chunk<T>([&](int i) {
-        const int in_channel = (2 * depth + plane) * chunk_elements<T> + i;
-        if (out_channel >= shape.out_channels || in_channel >= shape.in_channels) return 0.F;
-        const std::int64_t at =
-            for_input_gradient
-                ? (std::int64_t{in_channel} * shape.out_channels + out_channel + 1) * shape.taps -
-                      1 - tap
-                : (std::int64_t{out_channel} * shape.in_channels + in_channel) * shape.taps + tap;
-        float value = load_value(weight, at);
-        if constexpr (std::is_same_v<T, float>) {
-          value = split_part(value, second_operand_part(product));
-          return is_shared ? value / 2 : value;
-        } else {
-          // Halving a subnormal is inexact, so the second step takes the remainder.
-          value = element_of<T>(ptx::pack<T>(value, 0), 0);
-          const float half = element_of<T>(ptx::pack<T>(value / 2, 0), 0);
-          return !is_shared ? value : step == 1 && isfinite(value) ? value - half : half;
-        }
-      });
-}
-
-/// One warp to a channel.
-__device__ inline void prepare_norm(const NormJob& job, int channel) {
-  Moments moments{load_value_or(job.running_mean, channel, 0),
-                  load_value_or(job.running_var, channel, 1)};
-  const float gamma = load_value_or(job.gamma, channel, 1);
-  const float beta = load_value_or(job.beta, channel, 0);
-  const Moments running = moments;
-  if (job.batch.sums != nullptr) moments = job.batch.combine(channel);
-  if (lane_index() != 0) return;
-
-  job.table[channel] = make_channel_norm(moments.mean, moments.variance, job.eps, gamma, beta);
-  if (job.batch.count == 0) return;
+__device__ inline void update_running_statistics(const NormJob& job, int channel, Moments running,
+                                                 Moments batch) {
   const double momentum =
       job.batches_tracked == nullptr ? job.momentum : 1 / static_cast<double>(*job.batches_tracked);
-  const double variance = unbiased(moments.variance, job.batch.count);
-  store_value(job.running_mean, channel,
-              static_cast<float>(running_average(running.mean, moments.mean, momentum)));
-  store_value(job.running_var, channel,
-              static_cast<float>(running_average(running.variance, variance, momentum)));
+  const double mean = running_average(running.mean, batch.mean, momentum);
+  const double variance =
+      running_average(running.variance, unbiased(batch.variance, job.batch.count), momentum);
+  store_value(job.running_mean, channel, static_cast<float>(mean));
+  store_value(job.running_var, channel, static_cast<float>(variance));
 }
 
-template <class Arch, class T>
+/// The work comes in items, one to a thread: first whole warps for the norm, then the weights.
+struct Preparation {
+  plan::ConvShape shape;
+  plan::ConvPlan plan;
+  PackJob pack;
+  NormJob norm;
+  Words* packed_weights;  // Unless resident.
+  int norm_lanes;         // To a channel.
+  int norm_items;
+
+  Preparation(const plan::ConvShape& conv_shape, const plan::ConvPlan& conv_plan, Array weight,
+              plan::PlaneOrder order, const NormJob& norm_job, Words* packed)
+      : shape(conv_shape),
+        plan(conv_plan),
+        pack(shape, plan, weight, order),
+        norm(norm_job),
+        packed_weights(packed),
+        norm_lanes(static_cast<int>(
+            std::bit_floor(std::clamp(static_cast<unsigned>(norm.batch.parts) / 8, 1U, 32U)))),
+        norm_items(round_up(
+            round_up(shape.in_channels, plan::depth_channels(shape.element_bytes)) * norm_lanes,
+            32)) {}
+};
+
+/// Safe while the previous kernel still runs, as the L2 cache is coherent.
+__device__ inline void prefetch_parameters(const Preparation& work, int thread) {
+  const auto prefetch = [&](Array array, std::int64_t count) {
+    const std::int64_t byte = std::int64_t{thread} * plan::line_bytes;
+    if (array.data == nullptr || byte >= count * size_of(array.type)) return;
+    ptx::prefetch_to_l2(static_cast<const std::byte*>(array.data) + byte);
+  };
+  const int channels = work.shape.in_channels;
+  prefetch(work.pack.weight, std::int64_t{channels} * work.shape.out_channels * work.shape.taps);
+  if (thread >= channels) return;
+  prefetch(work.norm.gamma, channels);
+  prefetch(work.norm.beta, channels);
+  prefetch(work.norm.running_mean, channels);
+  prefetch(work.norm.running_var, channels);
+}
+
+/// Called by whole warps, for channels in the order of their planes. Only one block may record a
+/// channel.
+__device__ inline ChannelNorm prepare_norm(const Preparation& work, int item, bool records) {
+  constexpr ChannelNorm identity{0, 1, 0, 1};
+  const NormJob& job = work.norm;
+  const int lanes = work.norm_lanes;
+  const bool exists = item < work.shape.in_channels * lanes;
+  const int place = exists ? item / lanes : 0;
+  const int channel = work.pack.order.channel_at(place);
+  if (job.table == nullptr) return identity;
+  if (job.is_given) return exists ? job.table[channel] : identity;
+
+  const bool is_batch = job.batch.sums != nullptr;
+  const LoadedValue gamma(job.gamma, channel, 1);
+  const LoadedValue beta(job.beta, channel, 0);
+  const LoadedValue mean(is_batch && !records ? Array{} : job.running_mean, channel, 0);
+  const LoadedValue variance(is_batch && !records ? Array{} : job.running_var, channel, 1);
+  const Moments moments =
+      is_batch ? job.batch.combine(channel, lanes) : Moments{mean.get(), variance.get()};
+  if (!exists) return identity;
+  const ChannelNorm norm =
+      make_channel_norm(moments.mean, moments.variance, job.eps, gamma.get(), beta.get());
+  if (records && item == place * lanes) {
+    job.table[channel] = norm;
+    if (job.batch.count > 0)
+      update_running_statistics(job, channel, {mean.get(), variance.get()}, moments);
+  }
+  return norm;
+}
+
+inline constexpr int prepare_threads = 128;
+
+template <class Arch, class T, bool Split>
 __global__ void __launch_bounds__(prepare_threads)
-    prepare_kernel(const __grid_constant__ PrepareParams params) {
-  // In this order: the convolution reads its input without waiting any further.
-  ptx::await_previous_kernel();
+    prepare_kernel(const __grid_constant__ Preparation work) {
+  const auto thread = static_cast<int>(blockIdx.x * prepare_threads + threadIdx.x);
+  prefetch_parameters(work, thread);
   ptx::release_next_kernel();
-  const int thread = static_cast<int>(blockIdx.x * prepare_threads + threadIdx.x);
-  const int chunk = thread - params.norm_blocks * prepare_threads;
-  if (chunk < 0) {
-    if (thread / 32 < params.norm.channels) prepare_norm(params.norm, thread / 32);
-  } else if (chunk < params.chunks) {
-    pack_chunk<T>(params, chunk);
+  ptx::await_previous_kernel();
+  if (const int item = thread - work.norm_items; item < 0) {
+    prepare_norm(work, thread, true);
+  } else if (item < work.pack.items) {
+    pack_item<T, Split>(work.shape, work.plan, work.pack, item, work.packed_weights);
   }
 }
 
-template <class Arch, class T>
-void launch_prepare(const PackJob& pack, const NormJob& norm, const Context& context) {
-  const plan::ConvPlan& plan = pack.plan;
-  const auto chunks = static_cast<int>(plan::packed_chunks(pack.shape, plan));
-  const int norm_blocks = norm.table == nullptr ? 0 : ceil_div(norm.channels, prepare_threads / 32);
-  launch<Arch, prepare_kernel<Arch, T>>(
-      {norm_blocks + ceil_div(chunks, prepare_threads), prepare_threads}, context,
-      PrepareParams{pack, norm, norm_blocks, chunks, Divisor(plan.steps), Divisor(plan.tile_rows),
-                    Divisor(pack.shape.products), Divisor(plan.depth_steps)});
+template <class Arch, class T, bool Split>
+void launch_prepare(const Preparation& work, const plan::Machine& machine, const Context& context) {
+  const int blocks = ceil_div(work.norm_items + work.pack.items, prepare_threads);
+  // Unused shared memory keeps the blocks from crowding onto the first multiprocessors to fall
+  // idle.
+  const int sharing = ceil_div(blocks, machine.multiprocessors);
+  const int spacer_bytes = Arch::is_hopper ? machine.shared_bytes / sharing * 7 / 8 : 0;
+  launch<Arch, prepare_kernel<Arch, T, Split>>({blocks, prepare_threads, spacer_bytes}, context,
+                                               work);
 }
 
 }  // namespace atrous::cuda

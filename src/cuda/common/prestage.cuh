@@ -63,12 +63,12 @@ __global__ void __launch_bounds__(32 * prestage_warps, 4)
   Words* to = nullptr;
   if (item < params.plane_items) {
     const auto [plane, part] = params.plane_parts.divide(item);
-    const int channel = plane * chunk_elements<T>;
     const Window<T> window(params.x, sample, std::int64_t{part} * chunks - params.pad_left, chunks);
-    request_plane(window, channel, buffer);
-    request_norms<T>(params.prologue, channel, params.x.channels, buffer);
+    const Channels channels = window.channels_of(plane);
+    request_plane(window, channels, buffer);
+    request_norms<T>(params.prologue, channels, params.x.channels, buffer);
     land();
-    finish_plane<T, false>(window, params.prologue, channel, Part::whole, buffer);
+    finish_plane<T, false>(window, params.prologue, channels, Part::whole, buffer, lead_of(buffer));
     to = params.to.plane_at(sample, plane, std::int64_t{part} * chunks);
   } else {
     constexpr int length = chunks / plan::band_channels * chunk_elements<T>;

@@ -115,7 +115,7 @@ template <class Arch>
 __global__ void __launch_bounds__(32) sum_moments_kernel(const MomentSumParams params) {
   ptx::await_previous_kernel();
   const int channel = static_cast<int>(blockIdx.x);
-  const Moments moments = params.partial.combine(channel);
+  const Moments moments = params.partial.combine(channel, 32);
   if (threadIdx.x != 0) return;
   store_value(params.totals, channel,
               static_cast<float>(moments.mean * static_cast<double>(params.partial.count)));

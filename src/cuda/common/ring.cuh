@@ -20,6 +20,7 @@ class Ring {
     if (const int slot = static_cast<int>(threadIdx.x); slot < slots_) {
       ptx::barrier_init(full_barrier(slot), producers_per_slot);
       ptx::barrier_init(empty_barrier(slot), plan::consumer_warps);
+      if (slot == 0) ptx::barrier_init(prepared_barrier(), plan::consumer_warps);
       ptx::fence_async_proxy();
     }
     __syncthreads();
@@ -34,7 +35,6 @@ class Ring {
     }
   }
 
-  __device__ int slot() const { return slot_; }
   __device__ SharedAddress data() const { return data(slot_); }
   __device__ SharedAddress end() const { return data(slots_); }
   __device__ SharedAddress full_barrier() const { return full_barrier(slot_); }
@@ -46,9 +46,19 @@ class Ring {
     ptx::fence_async_proxy();
     ptx::barrier_arrive(full_barrier());
   }
-  __device__ void mark_empty(int slot) const { ptx::barrier_arrive(empty_barrier(slot)); }
+  __device__ void mark_empty() const { ptx::barrier_arrive(empty_barrier(slot_)); }
+
+  /// For what the consumers work out once, for the producers.
+  __device__ void mark_prepared() const { ptx::barrier_arrive(prepared_barrier()); }
+  __device__ void await_prepared() const { ptx::barrier_wait(prepared_barrier(), 0); }
+
+  template <class T>
+  __device__ static T* pointer(SharedAddress address) {
+    return static_cast<T*>(__cvta_shared_to_generic(address));
+  }
 
  private:
+  __device__ SharedAddress prepared_barrier() const { return full_barrier(2 * plan::max_slots); }
   __device__ SharedAddress full_barrier(int slot) const { return base_ + 8 * slot; }
   __device__ SharedAddress empty_barrier(int slot) const {
     return full_barrier(plan::max_slots + slot);

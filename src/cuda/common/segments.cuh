@@ -35,6 +35,7 @@ class Segment {
   static constexpr int width = chunk_elements<T>;
 
  public:
+  Segment() = default;
   __device__ Segment(const SegmentPlan& plan, int index, const T* row) {
     const std::int64_t head = min(std::int64_t{-misalignment(row) & (width - 1)}, plan.length);
     const std::int64_t body_chunks = (plan.length - head) / width;
@@ -52,10 +53,10 @@ class Segment {
   __device__ std::int64_t edge() const { return edge_; }
 
  private:
-  std::int64_t first_;
-  std::int64_t edge_;
-  int chunks_;
-  bool has_edge_;
+  std::int64_t first_ = 0;
+  std::int64_t edge_ = 0;
+  int chunks_ = 0;
+  bool has_edge_ = false;
 };
 
 }  // namespace atrous::cuda

@@ -8,26 +8,7 @@ namespace atrous::cuda {
 
 template <class T>
 __device__ void request_band(const Window<T>& window, int first_channel, SharedAddress band) {
-  window.template request<plan::band_channels>(first_channel, band);
-}
-
-/// The chunk that starts `shift` elements into `first` and runs on into `second`.
-template <class T>
-__device__ Words shift_chunk(const Words& first, const Words& second, int shift) {
-  const int bytes = shift * element_bytes<T>;
-  std::uint32_t words[8];
-#pragma unroll
-  for (int i = 0; i < 8; ++i) words[i] = i < 4 ? first.at[i] : second.at[i - 4];
-#pragma unroll
-  for (int i = 0; i < 6; ++i) words[i] = (bytes & 8) != 0 ? words[i + 2] : words[i];
-#pragma unroll
-  for (int i = 0; i < 5; ++i) words[i] = (bytes & 4) != 0 ? words[i + 1] : words[i];
-  Words chunk;
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    chunk.at[i] = sizeof(T) == 4 ? words[i] : __funnelshift_r(words[i], words[i + 1], bytes * 8);
-  }
-  return chunk;
+  window.template request<plan::band_channels>({first_channel}, band);
 }
 
 template <class T>
@@ -49,7 +30,7 @@ __device__ float finish_band(const Window<T>& window, int first_channel, Part pa
   const int channel = lane_index() % 8;
   const int lane_chunk = lane_index() / 8;
   const int shift = window.shift(first_channel + channel);
-  const bool is_aligned = window.has_one_shift() && shift == 0;
+  const bool is_aligned = window.has_one_shift({first_channel}) && shift == 0;
 
   Words raw[2][2];  // Two chunks, each with the one that follows it.
   const auto read = [&](SharedAddress group) {
@@ -57,7 +38,7 @@ __device__ float finish_band(const Window<T>& window, int first_channel, Part pa
     for (int i = 0; i < 4; ++i) {
       if (i >= 2 && is_aligned) break;
       raw[i % 2][i / 2] = ptx::load_shared_chunk(
-          group + window.raw_offset(first_channel, channel, lane_chunk + i % 2 * 4 + i / 2));
+          group + window.raw_offset({first_channel}, channel, lane_chunk + i % 2 * 4 + i / 2));
     }
   };
   read(band);
@@ -67,7 +48,8 @@ __device__ float finish_band(const Window<T>& window, int first_channel, Part pa
     Words chunks[2] = {raw[0][0], raw[1][0]};
     if (!is_aligned) {
 #pragma unroll
-      for (int i = 0; i < 2; ++i) chunks[i] = shift_chunk<T>(raw[i][0], raw[i][1], shift);
+      for (int i = 0; i < 2; ++i)
+        chunks[i] = shift_chunk<T>(raw[i][0], raw[i][1], shift * element_bytes<T>);
     }
     if (left > 8 * width) read(band + plan::band_offset(0, 8));
     if (left < 8 * width) {

@@ -13,28 +13,31 @@ struct Prologue {
 };
 
 template <class T>
-__device__ void request_plane(const Window<T>& window, int first_channel, SharedAddress plane) {
-  window.template request<chunk_elements<T>>(first_channel, plane);
+__device__ void request_plane(const Window<T>& window, Channels channels, SharedAddress plane) {
+  window.template request<chunk_elements<T>>(channels, plane);
 }
 
-/// The plane's norms travel in its lead, which is not written until they have been read.
+/// A plane's norms can travel in its lead, which is not written until they have been read.
+__device__ inline SharedAddress lead_of(SharedAddress plane) {
+  return plane - plan::plane_lead_bytes;
+}
+
 template <class T>
-__device__ void request_norms(const Prologue& prologue, int first_channel, int channels,
+__device__ void request_norms(const Prologue& prologue, Channels channels, int channel_count,
                               SharedAddress plane) {
   if (lane_index() >= chunk_elements<T>) return;
-  const SharedAddress to = plane - plan::plane_lead_bytes + lane_index() * plan::chunk_bytes;
-  const int channel = first_channel + lane_index();
-  if (prologue.norm != nullptr && channel < channels) {
+  const SharedAddress to = lead_of(plane) + lane_index() * plan::chunk_bytes;
+  const int channel = channels.at(lane_index());
+  if (prologue.norm != nullptr && channel < channel_count) {
     ptx::copy_async(to, prologue.norm + channel);
   } else {
-    ptx::store_shared_chunk(to, {{0, __float_as_uint(1), 0, 0}});
+    ptx::store_shared_chunk(to, identity_norm());
   }
 }
 
 template <class T>
-__device__ Normalizer<T> staged_norm(SharedAddress plane, int channel) {
-  return Normalizer<T>(
-      ptx::load_shared_chunk(plane - plan::plane_lead_bytes + channel * plan::chunk_bytes));
+__device__ Normalizer<T> staged_norm(SharedAddress norms, int channel) {
+  return Normalizer<T>(ptx::load_shared_chunk(norms + channel * plan::chunk_bytes));
 }
 
 enum class Transform : std::uint8_t { copy, relu, leaky };
@@ -43,27 +46,28 @@ enum class Transform : std::uint8_t { copy, relu, leaky };
 template <class T, bool AsMatrices>
 class PairTransposer {
  public:
-  __device__ PairTransposer(const Window<T>& window, int first_channel, SharedAddress plane)
-      : normalize_(staged_norm<T>(plane, lane_index() / 4)) {
+  __device__ PairTransposer(const Window<T>& window, Channels channels, SharedAddress norms)
+      : normalize_(staged_norm<T>(norms, lane_index() / 4)) {
 #pragma unroll
     for (int odd = 0; odd < 2; ++odd) {
-      read_[odd] = window.raw_offset(first_channel, lane_index() % 8, 4 * odd + lane_index() / 8) -
+      read_[odd] = window.raw_offset(channels, lane_index() % 8, 4 * odd + lane_index() / 8) -
                    odd * plan::block_bytes;
     }
     const int channel = lane_index() / 4;
     if constexpr (AsMatrices) {
-      write_ = (lane_index() - window.shift(0)) * plan::chunk_bytes;
+      reach_ = window.shift(channels.first);
+      write_ = (lane_index() - reach_) * plan::chunk_bytes;
     } else {
       // Two channels share each word, so they must write rows of different parity to miss each
       // other's banks.
       swaps_ = window.has_odd_stride() ? 0 : channel % 2;
-      const int row = lane_index() % 4 * 2 - window.shift(first_channel + channel);
+      const int row = lane_index() % 4 * 2 - window.shift(channels.at(channel));
       write_ = row * plan::chunk_bytes + 2 * channel;
     }
   }
 
   /// How far raw elements lie beyond their rows, at most.
-  __device__ static int reach(const Window<T>& window) { return AsMatrices ? window.shift(0) : 7; }
+  __device__ int reach() const { return reach_; }
 
   __device__ Words read(SharedAddress at, int block) const {
     return ptx::load_matrices<false>(at + read_[block % 2]);
@@ -79,7 +83,7 @@ class PairTransposer {
       if (Kind == Transform::leaky) pair = ptx::pack<T>(leaky(low, slope), leaky(high, slope));
     }
     if constexpr (AsMatrices) {
-      ptx::store_matrices_transposed(at + write_, pairs);
+      ptx::store_matrices<true>(at + write_, pairs);
     } else {
       const SharedAddress first = at + write_ + swaps_ * plan::chunk_bytes;
       const SharedAddress second = at + write_ + (1 - swaps_) * plan::chunk_bytes;
@@ -96,26 +100,27 @@ class PairTransposer {
   int read_[2];
   int write_;
   int swaps_ = 0;
+  int reach_ = 7;
 };
 
 /// fp32: a lane holds all four channels of one position, and the load undoes their shifts.
 template <bool Split>
 class WordTransposer {
  public:
-  __device__ WordTransposer(const Window<float>& window, int first_channel, SharedAddress plane,
+  __device__ WordTransposer(const Window<float>& window, Channels channels, SharedAddress norms,
                             Part part, int skew)
       : part_(part), write_(lane_index() * plan::chunk_bytes - skew) {
 #pragma unroll
     for (int c = 0; c < 4; ++c) {
-      normalize_[c] = staged_norm<float>(plane, c);
-      const unsigned byte = 4 * lane_index() + window.line_offset(first_channel + c);
+      normalize_[c] = staged_norm<float>(norms, c);
+      const unsigned byte = 4 * lane_index() + window.line_offset(channels.at(c));
       read_[c] =
           plan::raw_offset(4, 0, c, 0) +
           static_cast<int>(byte / plan::line_bytes * plan::block_bytes + byte % plan::line_bytes);
     }
   }
 
-  __device__ static int reach(const Window<float>& /*window*/) { return 0; }
+  __device__ static int reach() { return 0; }
 
   __device__ Words read(SharedAddress at, int /*block*/) const {
     Words values;
@@ -175,7 +180,7 @@ template <class T, class Transposer>
 __device__ void transpose_plane(const Transposer& transposer, const Window<T>& window,
                                 const Prologue& prologue, SharedAddress plane) {
   const int begin = window.begin >> 6 << 1;  // Even, as a raw group may span two blocks.
-  const int end = (window.end + Transposer::reach(window) + 31) >> 5;
+  const int end = (window.end + transposer.reach() + 31) >> 5;
   if (prologue.slope == 0) {
     transpose_blocks<Transform::relu>(transposer, plane, begin, end, 0);
   } else if (prologue.slope != 1 || prologue.norm != nullptr) {
@@ -194,18 +199,17 @@ __device__ inline void zero_rows(SharedAddress plane, int begin, int end) {
 
 /// The whole warp's copies must have landed. An fp32 plane can end up `skew` bytes early.
 template <class T, bool Split>
-__device__ void finish_plane(const Window<T>& window, const Prologue& prologue, int first_channel,
-                             Part part, SharedAddress plane, int skew = 0) {
-  if (window.is_empty(first_channel)) return zero_rows(plane - skew, 0, window.rows);
+__device__ void finish_plane(const Window<T>& window, const Prologue& prologue, Channels channels,
+                             Part part, SharedAddress plane, SharedAddress norms, int skew = 0) {
+  if (window.is_empty(channels.first)) return zero_rows(plane - skew, 0, window.rows);
   if constexpr (sizeof(T) == 4) {
-    transpose_plane(WordTransposer<Split>(window, first_channel, plane, part, skew), window,
-                    prologue, plane);
-  } else if (ptx::has_store_matrices && window.has_one_shift()) {
-    transpose_plane(PairTransposer<T, ptx::has_store_matrices>(window, first_channel, plane),
-                    window, prologue, plane);
-  } else {
-    transpose_plane(PairTransposer<T, false>(window, first_channel, plane), window, prologue,
+    transpose_plane(WordTransposer<Split>(window, channels, norms, part, skew), window, prologue,
                     plane);
+  } else if (ptx::has_store_matrices && window.has_one_shift(channels)) {
+    transpose_plane(PairTransposer<T, ptx::has_store_matrices>(window, channels, norms), window,
+                    prologue, plane);
+  } else {
+    transpose_plane(PairTransposer<T, false>(window, channels, norms), window, prologue, plane);
   }
   if (window.begin > 0 || window.end < window.rows) {  // The padding comes after the activation.
     __syncwarp();

@@ -22,18 +22,23 @@ struct PartialMoments {
   int parts = 0;
   std::int64_t count = 0;
 
-  /// Called by a whole warp.
-  __device__ Moments combine(int channel) const {
+  /// Called by a whole warp, a power of two of `lanes` to a channel.
+  __device__ Moments combine(int channel, int lanes) const {
     double2 total{0, 0};
-#pragma unroll 4
-    for (int part = lane_index(); part < parts; part += 32) {
+#pragma unroll 8
+    for (int part = lane_index() & (lanes - 1); part < parts; part += lanes) {
       const double2 partial = sums[std::int64_t{channel} * parts + part];
       total.x += partial.x;
       total.y += partial.y;
     }
+#pragma unroll 1
+    for (int bit = 1; bit < lanes; bit *= 2) {
+      total.x += __shfl_xor_sync(all_lanes, total.x, bit);
+      total.y += __shfl_xor_sync(all_lanes, total.y, bit);
+    }
     const auto values = static_cast<double>(max(count, std::int64_t{1}));
-    const double mean = sum_over_lanes(total.x) / values;
-    const double variance = sum_over_lanes(total.y) / values - mean * mean;
+    const double mean = total.x / values;
+    const double variance = total.y / values - mean * mean;
     return {mean, variance < 0 ? 0 : variance};
   }
 };
@@ -130,7 +135,7 @@ __global__ void __launch_bounds__(32 * statistics_warps, 4)
 
 /// Enough blocks to balance any GPU, and few enough parts to combine quickly.
 inline int max_statistics_parts(std::int64_t channels) {
-  return static_cast<int>(std::min<std::int64_t>(ceil_div(4096, channels), 512));
+  return static_cast<int>(std::min<std::int64_t>(ceil_div(2048, channels), 256));
 }
 
 inline double2* take_partial_moments(WorkspaceCarver& carver, std::int64_t channels) {

@@ -56,6 +56,13 @@ __device__ void consume_gradient_stages(const WeightGradientParams& params, Ring
                  Reader::lane_offset(plan.plane_bytes);
   }
 
+  using RiderItem =
+      ElementwiseItem<T, plan::WarpTile{Columns, Fragments}.rider_chunks(), StatisticsGradient>;
+  constexpr bool has_rider = plan::takes_rider(Arch::is_hopper, Split);
+  int rider_item =
+      params.first_rider_item + static_cast<int>(blockIdx.x) * plan::consumer_warps + warp;
+  const int rider_stride = static_cast<int>(gridDim.x) * plan::consumer_warps;
+
   float sums[Fragments][Columns / 2]{};
   float totals[Fragments][Columns / 2]{};
   for (int index = 0; index < block.stages; ++index, ring.advance()) {
@@ -63,6 +70,9 @@ __device__ void consume_gradient_stages(const WeightGradientParams& params, Ring
         std::int64_t{plan.stage_length}, shape.out_length - block.stage_at<Split>(index).position));
     const SharedAddress bands = ring.data() + plan.planes * plan.plane_bytes;
     if constexpr (Split) zero(sums);
+    const bool rides = has_rider && rider_item < params.end_rider_item;
+    RiderItem rider;
+    if (rides) rider.template load<true>(params.rider, rider_item);
     ring.await_full();
     // Two sets of registers: one is read while the tensor cores use the other.
     Words activations[2][Fragments];
@@ -83,8 +93,10 @@ __device__ void consume_gradient_stages(const WeightGradientParams& params, Ring
       }
     }
     Engine::await_all(sums);
-    ring.mark_empty(ring.slot());
+    ring.mark_empty();
     if constexpr (Split) add(sums, totals);
+    if (rides) rider.finish(params.rider);
+    rider_item += rides ? rider_stride : 0;
   }
 
   ptx::release_next_kernel();
@@ -93,8 +105,9 @@ __device__ void consume_gradient_stages(const WeightGradientParams& params, Ring
   for (int i = 0; i < 2 * Fragments; ++i) {
     const int f = i / 2;
     const int tap = block.first_tap + tap_of(f);
-    const int channel =
+    const int place =
         block.first_channel + group_of(f) * plan::fragment_channels + Reader::channel(i % 2);
+    const int channel = params.x.order.channel_at(place);
     if (group_of(f) >= plan.patch_groups || tap >= shape.taps || channel >= shape.in_channels)
       continue;
     float* row = block.partial_row(std::int64_t{tap} * shape.in_channels + channel);
@@ -103,6 +116,12 @@ __device__ void consume_gradient_stages(const WeightGradientParams& params, Ring
       const float* pair = results[f] + 4 * b + i % 2 * 2;
       reinterpret_cast<float2*>(row)[4 * b + lane_index() % 4] = {pair[0], pair[1]};
     }
+  }
+#pragma unroll 1
+  for (; has_rider && rider_item < params.end_rider_item; rider_item += rider_stride) {
+    RiderItem rider;
+    rider.template load<true>(params.rider, rider_item);
+    rider.finish(params.rider);
   }
 }
 

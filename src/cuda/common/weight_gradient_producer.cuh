@@ -55,7 +55,7 @@ __device__ void produce_gradient_stages(const WeightGradientParams& params, Ring
         plan.window_rows);
 #pragma unroll 1
     for (int p = warp; p < plan.planes; p += plan::producer_warps) {
-      on_plane(x, block.first_channel + p * chunk_elements<T>, stage.product,
+      on_plane(x, block.first_channel / chunk_elements<T> + p, stage.product,
                slot.data() + plan::plane_lead_bytes + p * plan.plane_bytes);
     }
     const Window<T> dy(params.dy, stage.sample, stage.position, plan.stage_length);
@@ -69,9 +69,9 @@ __device__ void produce_gradient_stages(const WeightGradientParams& params, Ring
   const auto request = [&](const Ring& slot, int index) {
     for_each_operand(
         slot, index,
-        [&](const Window<T>& x, int channel, int, SharedAddress to) {
-          request_plane(x, channel, to);
-          request_norms<T>(params.prologue, channel, shape.in_channels, to);
+        [&](const Window<T>& x, int p, int, SharedAddress to) {
+          request_plane(x, x.channels_of(p), to);
+          request_norms<T>(params.prologue, x.channels_of(p), shape.in_channels, to);
         },
         [](const Window<T>& dy, int channel, int, SharedAddress to) {
           request_band(dy, channel, to);
@@ -80,9 +80,9 @@ __device__ void produce_gradient_stages(const WeightGradientParams& params, Ring
   const auto finish = [&](const Ring& slot, int index) {
     for_each_operand(
         slot, index,
-        [&](const Window<T>& x, int channel, int product, SharedAddress plane) {
-          finish_plane<T, Split>(x, params.prologue, channel, first_operand_part(product), plane,
-                                 plane_skew<T>(channel / chunk_elements<T>));
+        [&](const Window<T>& x, int p, int product, SharedAddress plane) {
+          finish_plane<T, Split>(x, params.prologue, x.channels_of(p), first_operand_part(product),
+                                 plane, lead_of(plane), plane_skew<T>(p));
         },
         [&](const Window<T>& dy, int channel, int product, SharedAddress band) {
           const float sum = finish_band<T, Split>(dy, channel, second_operand_part(product),

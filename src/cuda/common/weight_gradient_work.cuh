@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "cuda/common/elementwise.cuh"
 #include "cuda/common/prestage.cuh"
 #include "plan/weight_gradient_plan.hpp"
 
@@ -18,6 +19,10 @@ struct WeightGradientParams {
   float* partials;
   Divisor length_stages;
   Prestaged prestaged;
+  /// The consumers wait for the producers, and the memory for both, so a pass over dx rides along.
+  ElementwiseJob<StatisticsGradient> rider;
+  int first_rider_item = 0;
+  int end_rider_item = 0;
 };
 
 /// A block's patch of the weights and its share of the positions.
@@ -33,8 +38,8 @@ class GradientBlock {
     first_channel = take(plan.group_patches) * plan.patch_groups * plan::fragment_channels;
     first_column = take(plan.column_patches) * plan.tile.columns;
     split = static_cast<int>(rest);
-    const auto stretches = static_cast<int>(params.shape.batch * plan.length_stages);
-    stages = ceil_div(stretches - split, plan.splits) * params.shape.products;
+    stretches_ = static_cast<int>(params.shape.batch * plan.length_stages);
+    stages = ceil_div(stretches_ - split, plan.splits) * params.shape.products;
   }
 
   struct Stage {
@@ -45,7 +50,8 @@ class GradientBlock {
 
   template <bool Split>
   __device__ Stage stage_at(int index) const {
-    const int stretch = (Split ? index / 3 : index) * params_.plan.splits + split;
+    // Backwards, as the previous kernel left the end in the L2 cache.
+    const int stretch = stretches_ - 1 - (Split ? index / 3 : index) * params_.plan.splits - split;
     const auto [sample, along] = params_.length_stages.divide(stretch);
     return {sample, std::int64_t{along} * params_.plan.stage_length, Split ? index % 3 : 0};
   }
@@ -63,6 +69,7 @@ class GradientBlock {
 
  private:
   const WeightGradientParams& params_;
+  int stretches_;
 };
 
 /// Half a warp reads 64 bytes from each of two neighbouring fp32 planes: they must differ in banks.

@@ -6,6 +6,8 @@
 
 namespace atrous::cuda {
 
+using plan::Channels;
+
 /// A tensor to be staged.
 struct Source {
   std::uintptr_t data;
@@ -14,7 +16,9 @@ struct Source {
   std::int64_t length;
   int channels;
   int inner_channels;  // Those whose last chunk cannot straddle the end of the allocation.
+  plan::PlaneOrder order;
   int swizzle_shift;
+  int dealt_swizzle_shift;
 
   Source(const Signal& signal, int element_size, int channel_count, std::int64_t row_length)
       : data(reinterpret_cast<std::uintptr_t>(signal.data)),
@@ -23,7 +27,9 @@ struct Source {
         length(row_length),
         channels(channel_count),
         inner_channels(pitch < plan::chunk_bytes ? 0 : channels - 1),
-        swizzle_shift(plan::swizzle_shift(pitch)) {
+        order(element_size, channels, pitch),
+        swizzle_shift(plan::swizzle_shift(pitch)),
+        dealt_swizzle_shift(plan::swizzle_shift(pitch * order.step())) {
     const auto bits = data | sample_pitch | pitch | length * element_size;
     if (bits % plan::chunk_bytes == 0) inner_channels = channels;
   }
@@ -57,6 +63,9 @@ class Window {
                             ? source.channels
                             : source.inner_channels) {}
 
+  __device__ Channels channels_of(int plane) const {
+    return sizeof(T) == 4 ? Channels{plane * chunk_elements<T>} : source_.order.channels_of(plane);
+  }
   __device__ bool is_empty(int first_channel) const {
     return begin >= end || first_channel >= source_.channels;
   }
@@ -70,42 +79,53 @@ class Window {
   __device__ int shift(int channel) const {
     return line_offset(channel) % plan::chunk_bytes / element_bytes<T>;
   }
-  __device__ bool has_one_shift() const { return source_.pitch % plan::chunk_bytes == 0; }
+  __device__ bool has_one_shift(Channels channels) const {
+    return (static_cast<unsigned>(source_.pitch) * channels.step) % plan::chunk_bytes == 0;
+  }
   __device__ bool has_odd_stride() const { return (source_.pitch & element_bytes<T>) != 0; }
 
   /// Where one of eight channels has its raw chunk, counted from the one that holds row 0.
-  __device__ int raw_offset(int first_channel, int channel, int chunk) const {
-    return plan::raw_offset(8, source_.swizzle_shift, channel,
-                            chunk + line_offset(first_channel + channel) / plan::chunk_bytes);
+  __device__ int raw_offset(Channels channels, int index, int chunk) const {
+    return plan::raw_offset(8, swizzle_shift(channels), index,
+                            chunk + line_offset(channels.at(index)) / plan::chunk_bytes);
+  }
+
+  /// Hopper only. Asks the L2 cache for a channel's whole chunks.
+  __device__ void prefetch(int channel) const {
+    constexpr std::uintptr_t mask = plan::chunk_bytes - 1;
+    const std::uintptr_t row = origin_ + static_cast<unsigned>(channel) * source_.pitch;
+    const std::uintptr_t from = (row + begin * sizeof(T) + mask) & ~mask;
+    const std::uintptr_t to = (row + end * sizeof(T)) & ~mask;
+    if (from < to && lane_index() == 0) ptx::prefetch_bulk(from, static_cast<int>(to - from));
   }
 
   /// Copies to plan::raw_offset, eight lanes to a cache line. A channel that the tensor lacks
   /// becomes zeros. Rows outside are left undefined.
-  template <int Channels>
-  __device__ void request(int first_channel, SharedAddress to) const {
-    if (is_empty(first_channel)) return;
-    constexpr int quads = Channels / 4;
-    constexpr int stride = Channels * line_bytes;
+  template <int Count>
+  __device__ void request(Channels channels, SharedAddress to) const {
+    if (is_empty(channels.first)) return;
+    constexpr int quads = Count / 4;
+    constexpr int stride = Count * line_bytes;
     const int bytes = (end - begin) * element_bytes<T>;
     const int skipped = begin * element_bytes<T>;
     Line lines[quads];
 #pragma unroll
     for (int q = 0; q < quads; ++q) {
-      const int channel = 4 * q + lane_index() / 8;
+      const int index = 4 * q + lane_index() / 8;
       const std::uintptr_t start =
-          origin_ + skipped + static_cast<unsigned>(first_channel + channel) * source_.pitch;
+          origin_ + skipped + static_cast<unsigned>(channels.at(index)) * source_.pitch;
       const int lane_offset = lane_index() % 8 * plan::chunk_bytes;
       const int into = static_cast<int>(start % line_bytes);
       lines[q] = {(start & ~std::uintptr_t{line_bytes - 1}) | lane_offset,
                   to + ((skipped + line_bytes - 1 - into) >> 7) * stride +
-                      plan::raw_offset(Channels, source_.swizzle_shift, channel, lane_index() % 8),
+                      plan::raw_offset(Count, swizzle_shift(channels), index, lane_index() % 8),
                   into - lane_offset + bytes};
     }
-    if (first_channel + Channels > plain_channels_) {
+    if (channels.at(Count - 1) >= plain_channels_) {
 #pragma unroll
       for (int q = 0; q < quads; ++q) {
         copy_with_care(lines[q], bytes, stride,
-                       first_channel + 4 * q + lane_index() / 8 < source_.channels);
+                       channels.at(4 * q + lane_index() / 8) < source_.channels);
       }
       return;
     }
@@ -165,6 +185,10 @@ class Window {
         }
       }
     }
+  }
+
+  __device__ int swizzle_shift(Channels channels) const {
+    return channels.step == 1 ? source_.swizzle_shift : source_.dealt_swizzle_shift;
   }
 
   __device__ int clamp_row(std::int64_t row) const {

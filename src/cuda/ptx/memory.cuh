@@ -12,14 +12,15 @@ struct alignas(16) Words {
   std::uint32_t at[4];
 };
 
-/// The value, with its origin hidden from the compiler, which then neither keeps what follows from
-/// it in registers nor takes its additions apart.
-__device__ inline int opaque(int value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-__device__ inline std::uintptr_t opaque(std::uintptr_t value) {
-  asm volatile("" : "+l"(value));
+/// The value, with its origin hidden from the compiler, which then neither works it out again nor
+/// takes its additions apart.
+template <class Integer>
+__device__ Integer opaque(Integer value) {
+  if constexpr (sizeof(Integer) == 8) {
+    asm("" : "+l"(value));
+  } else {
+    asm("" : "+r"(value));
+  }
   return value;
 }
 
@@ -59,20 +60,45 @@ __device__ inline void copy_bulk(SharedAddress to, const void* from, int bytes,
       : "memory");
 }
 
+__device__ inline void prefetch_bulk(std::uintptr_t from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+}
+
 __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+__device__ inline void load_cached_if(bool condition, std::uintptr_t from, Words& w) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%4];}"
+               : "+r"(w.at[0]), "+r"(w.at[1]), "+r"(w.at[2]), "+r"(w.at[3])
+               : "l"(from), "r"(int{condition})
+               : "memory");
+}
+
+/// Loads 2 or 4 bytes into the low end of a word.
+template <int Bytes>
+__device__ void load_global_if(bool condition, std::uintptr_t from, std::uint32_t& word) {
+  if constexpr (Bytes == 2) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.u16 %0, [%1];}"
+                 : "+r"(word)
+                 : "l"(from), "r"(int{condition})
+                 : "memory");
+  } else {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.b32 %0, [%1];}"
+                 : "+r"(word)
+                 : "l"(from), "r"(int{condition})
+                 : "memory");
+  }
+}
+
 // These two stream: they leave the L2 cache to data that is still to be read.
 
-__device__ inline Words load_global_or_zero(bool condition, std::uintptr_t from) {
-  Words w{};
+__device__ inline void load_global_if(bool condition, std::uintptr_t from, Words& w) {
   asm volatile(
       "{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.cs.v4.b32 {%0, %1, %2, %3}, [%4];}"
       : "+r"(w.at[0]), "+r"(w.at[1]), "+r"(w.at[2]), "+r"(w.at[3])
       : "l"(from), "r"(int{condition})
       : "memory");
-  return w;
 }
 
 __device__ inline void store_global_if(bool condition, std::uintptr_t to, const Words& w) {
@@ -81,15 +107,6 @@ __device__ inline void store_global_if(bool condition, std::uintptr_t to, const 
           to),
       "r"(w.at[0]), "r"(w.at[1]), "r"(w.at[2]), "r"(w.at[3]), "r"(int{condition})
       : "memory");
-}
-
-__device__ inline Words load_shared_or_zero(bool condition, SharedAddress from) {
-  Words w{};
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];}"
-               : "+r"(w.at[0]), "+r"(w.at[1]), "+r"(w.at[2]), "+r"(w.at[3])
-               : "r"(from), "r"(int{condition})
-               : "memory");
-  return w;
 }
 
 /// Loads 2 or 4 bytes into the low end of a word.
@@ -162,10 +179,18 @@ __device__ Words load_matrices(SharedAddress row) {
 }
 
 /// Hopper only.
-__device__ inline void store_matrices_transposed(SharedAddress row, const Words& w) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
-               "r"(w.at[0]), "r"(w.at[1]), "r"(w.at[2]), "r"(w.at[3])
-               : "memory");
+template <bool Transposed>
+__device__ void store_matrices(SharedAddress row, const Words& w) {
+  if constexpr (Transposed) {
+    asm volatile(
+        "stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+        "r"(w.at[0]), "r"(w.at[1]), "r"(w.at[2]), "r"(w.at[3])
+        : "memory");
+  } else {
+    asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row),
+                 "r"(w.at[0]), "r"(w.at[1]), "r"(w.at[2]), "r"(w.at[3])
+                 : "memory");
+  }
 }
 
 #if __CUDA_ARCH__ >= 900

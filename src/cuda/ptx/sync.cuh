@@ -43,6 +43,14 @@ __device__ inline void barrier_wait(SharedAddress barrier, int parity) {
 #endif
 }
 
+/// A numbered barrier for some of a block's warps.
+__device__ inline void sync_threads(int barrier, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+__device__ inline void arrive_threads(int barrier, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+
 /// Orders this thread's shared-memory writes before wgmma's and the copy engine's accesses.
 __device__ inline void fence_async_proxy() {
 #if __CUDA_ARCH__ >= 900

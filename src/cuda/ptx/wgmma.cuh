@@ -9,12 +9,15 @@
 
 namespace atrous::cuda::ptx {
 
-/// Describes an unswizzled operand whose rows are 16 bytes of the reduction axis. Eight rows are
-/// adjacent; `eight_rows_stride` leads to the next eight and `depth_stride` to the next 16 bytes.
-__device__ inline std::uint64_t matrix_descriptor(std::uint32_t address, std::uint32_t depth_stride,
+// Operands are unswizzled, and their rows are 16 bytes of the reduction axis. Eight rows are
+// adjacent; `eight_rows_stride` leads to the next eight and `depth_stride` to the next 16 bytes.
+
+__device__ inline std::uint32_t matrix_start(std::uint32_t address, std::uint32_t depth_stride) {
+  return (address >> 4) + (depth_stride << 12);
+}
+__device__ inline std::uint64_t matrix_descriptor(std::uint32_t start,
                                                   std::uint32_t eight_rows_stride) {
-  const std::uint32_t low = (address >> 4) + (depth_stride << 12);
-  return std::uint64_t{eight_rows_stride >> 4} << 32 | low;
+  return std::uint64_t{eight_rows_stride >> 4} << 32 | start;
 }
 
 __device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
@@ -53,6 +56,9 @@ __device__ void shrink_registers() {
   ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
 #define ATROUS_NAMES_64 ATROUS_NAMES_48 \
   ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define ATROUS_NAMES_96 ATROUS_NAMES_64 \
+  ", %64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79" \
+  ", %80, %81, %82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95"
 
 #define ATROUS_BIND_4(i) "+f"(d[i]), "+f"(d[(i) + 1]), "+f"(d[(i) + 2]), "+f"(d[(i) + 3])
 #define ATROUS_BIND_16(i) \
@@ -60,6 +66,7 @@ __device__ void shrink_registers() {
 #define ATROUS_BIND_32(i) ATROUS_BIND_16(i), ATROUS_BIND_16((i) + 16)
 #define ATROUS_BIND_48(i) ATROUS_BIND_32(i), ATROUS_BIND_16((i) + 32)
 #define ATROUS_BIND_64(i) ATROUS_BIND_32(i), ATROUS_BIND_32((i) + 32)
+#define ATROUS_BIND_96(i) ATROUS_BIND_64(i), ATROUS_BIND_32((i) + 64)
 
 #define ATROUS_WGMMA(SHAPE, COUNT, OPERANDS, TRANSPOSES, ...)                              \
   asm volatile("wgmma.mma_async.sync.aligned.m64" SHAPE " {" ATROUS_NAMES_##COUNT "}, "    \
@@ -91,6 +98,7 @@ __device__ void shrink_registers() {
 // d += a * b, asynchronously.
 ATROUS_WGMMA_SHARED_A("n64", 32, "%32, %33")
 ATROUS_WGMMA_SHARED_A("n128", 64, "%64, %65")
+ATROUS_WGMMA_SHARED_A("n192", 96, "%96, %97")
 ATROUS_WGMMA_REGISTER_A("n32", 16, "{%16, %17, %18, %19}, %20")
 ATROUS_WGMMA_REGISTER_A("n64", 32, "{%32, %33, %34, %35}, %36")
 ATROUS_WGMMA_REGISTER_A("n96", 48, "{%48, %49, %50, %51}, %52")

@@ -21,7 +21,6 @@ struct Arch {
   }
 
   struct Waits {
-    static constexpr bool is_asynchronous = false;
     __device__ static void await_all_but_last() {}
     template <class Sums>
     __device__ static void await_all(Sums& /*sums*/) {}
@@ -52,15 +51,29 @@ struct Arch {
     static constexpr int warps = 1;
     static constexpr int rows = 32;
     static constexpr int fragments = 2;
+    static constexpr int narrow_columns = 0;
 
-    __device__ static void multiply(float (&sums)[fragments][Columns / 2], SharedAddress weights,
-                                    int weights_plane_bytes, SharedAddress input,
-                                    int input_plane_bytes) {
-      weights += lane_index() % 16 * plan::chunk_bytes + lane_index() / 16 * weights_plane_bytes;
+    __device__ static void await_turn(int /*worker*/) {}
+    __device__ static void end_turn(int /*worker*/) {}
+
+    /// Adding to an operand moves it on by that many chunks.
+    __device__ static unsigned operand(SharedAddress address, int plane_bytes) {
+      return address / plan::chunk_bytes + (plane_bytes / plan::chunk_bytes << 16);
+    }
+
+    template <bool Narrow>
+    __device__ static void multiply(float (&sums)[fragments][Columns / 2], unsigned weights_operand,
+                                    unsigned input) {
+      const auto address = [](unsigned operand) { return (operand & 0xffffU) * plan::chunk_bytes; };
+      const auto plane_bytes = [](unsigned operand) { return (operand >> 16) * plan::chunk_bytes; };
+      const SharedAddress weights = address(weights_operand) +
+                                    lane_index() % 16 * plan::chunk_bytes +
+                                    lane_index() / 16 * plane_bytes(weights_operand);
       const Words fragment_rows[fragments] = {
           ptx::load_matrices<false>(weights),
           ptx::load_matrices<false>(weights + 16 * plan::chunk_bytes)};
-      multiply_fragments<T>(sums, fragment_rows, input, input_plane_bytes, 8 * plan::chunk_bytes);
+      multiply_fragments<T>(sums, fragment_rows, address(input), plane_bytes(input),
+                            8 * plan::chunk_bytes);
     }
   };
 

@@ -24,8 +24,6 @@ struct Arch {
   }
 
   struct Waits {
-    static constexpr bool is_asynchronous = true;
-
     __device__ static void await_all_but_last() { ptx::wgmma_wait<1>(); }
 
     template <int Fragments, int Count>
@@ -42,21 +40,34 @@ struct Arch {
     static constexpr int warps = 4;
     static constexpr int rows = 64;
     static constexpr int fragments = 1;
+    /// No one instruction may need more registers than the block starts with, so 256 columns take
+    /// two. A narrow tile needs only the first.
+    static constexpr int narrow_columns = Columns == 256 ? 128 : 0;
 
-    __device__ static void multiply(float (&sums)[1][Columns / 2], SharedAddress weights,
-                                    int weights_plane_bytes, SharedAddress input,
-                                    int input_plane_bytes) {
-      // No one instruction may need more registers than the block starts with.
-      constexpr int width = Columns < 128 ? Columns : 128;
+    /// Left alone, the two warpgroups fall into step, and the tensor cores idle while both finish.
+    __device__ static void await_turn(int worker) {
+      ptx::sync_threads(2 + worker, consumer_threads);
+    }
+    __device__ static void end_turn(int worker) {
+      ptx::arrive_threads(3 - worker, consumer_threads);
+    }
+
+    /// Adding to an operand moves it on by that many chunks.
+    __device__ static unsigned operand(SharedAddress address, int plane_bytes) {
+      return ptx::matrix_start(address, plane_bytes);
+    }
+
+    template <bool Narrow>
+    __device__ static void multiply(float (&sums)[1][Columns / 2], unsigned weights,
+                                    unsigned input) {
+      constexpr int width = narrow_columns > 0 ? narrow_columns : Columns;
       auto& parts = reinterpret_cast<float (&)[Columns / width][width / 2]>(sums);
-      const auto b = [&](int part) {
-        return ptx::matrix_descriptor(input + part * width * plan::chunk_bytes, input_plane_bytes,
-                                      128);
-      };
-      const std::uint64_t a = ptx::matrix_descriptor(weights, weights_plane_bytes, 128);
       ptx::wgmma_fence();
 #pragma unroll
-      for (int i = 0; i < Columns / width; ++i) ptx::wgmma<T>(parts[i], a, b(i));
+      for (int i = 0; i < (Narrow ? 1 : Columns / width); ++i) {
+        ptx::wgmma<T>(parts[i], ptx::matrix_descriptor(weights, 128),
+                      ptx::matrix_descriptor(input + i * width, 128));
+      }
       ptx::wgmma_commit();
     }
   };
@@ -68,7 +79,8 @@ struct Arch {
     __device__ static void multiply(float (&sums)[Fragments][Count],
                                     const Words (&activations)[Fragments], SharedAddress bands,
                                     int band_bytes) {
-      const std::uint64_t dy = ptx::matrix_descriptor(bands, plan::band_offset(0, 1), band_bytes);
+      const std::uint64_t dy =
+          ptx::matrix_descriptor(ptx::matrix_start(bands, plan::band_offset(0, 1)), band_bytes);
       ptx::wgmma_fence();
 #pragma unroll
       for (int f = 0; f < Fragments; ++f) ptx::wgmma<T>(sums[f], activations[f].at, dy);

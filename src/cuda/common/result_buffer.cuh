@@ -1,0 +1,85 @@
+// A warp's shared memory for results that wait to be finished. See plan/layout.hpp.
+#pragma once
+
+#include "cuda/common/element.cuh"
+
+namespace atrous::cuda {
+
+/// `Groups` of 8 rows by `Columns` results. A piece is a group's part of up to 512 bytes of each
+/// row, and a slice is half of its rows.
+template <class T, int Groups, int Columns>
+class ResultBuffer {
+ public:
+  static constexpr int piece_bytes = plan::piece_bytes(element_bytes<T>, Columns);
+  static constexpr int row_pieces = Columns * element_bytes<T> / piece_bytes;
+  static constexpr int pieces = Groups * row_pieces;
+  static constexpr int slices = 2 * pieces;
+  static constexpr int lines = piece_bytes / plan::line_bytes;
+
+  /// It has room for all pieces, or for half of those of fp32.
+  __device__ ResultBuffer(SharedAddress base, int held_pieces)
+      : base_(base), held_pieces_(sizeof(T) == 4 ? held_pieces : pieces) {}
+
+  __device__ bool holds_all() const { return held_pieces_ == pieces; }
+
+  template <int First, int End, class Sums>
+  __device__ void store(const Sums& sums, unsigned lane) const {
+    __syncwarp();
+#pragma unroll
+    for (int piece = First; piece < End; ++piece) {
+      const int group = piece % Groups;
+      const int column = piece / Groups * piece_bytes / element_bytes<T>;
+      store_piece(sums[group / 2] + column / 2 + group % 2 * 2, row_of(2 * piece, 0), lane);
+    }
+    __syncwarp();
+  }
+
+  __device__ SharedAddress row_of(unsigned slice, unsigned row) const {
+    return base_ + ((slice & (2 * held_pieces_ - 1)) * 4 + row) * pitch;
+  }
+
+  /// The stash follows the results. Each lane has `lines` chunks and two words of each slice.
+  __device__ SharedAddress stashed_chunk(unsigned slice, unsigned lane, int i) const {
+    return stash_of(slice) + (i * 32 + lane) * plan::chunk_bytes;
+  }
+  __device__ SharedAddress stashed_word(unsigned slice, unsigned lane, int i) const {
+    return stash_of(slice) + 4 * piece_bytes + (i * 32 + lane) * 4;
+  }
+
+ private:
+  static constexpr int pitch = plan::piece_pitch(element_bytes<T>, Columns);
+
+  __device__ SharedAddress stash_of(unsigned slice) const {
+    return base_ + pieces * 8 * pitch + slice * plan::slice_stash_bytes(element_bytes<T>, Columns);
+  }
+
+  /// See sums.cuh for the order of `sums`.
+  __device__ static void store_piece(const float* sums, SharedAddress piece, unsigned lane) {
+    constexpr int block_bytes = 8 * element_bytes<T>;
+    const SharedAddress to = piece + lane / 4 * pitch + lane % 4 * block_bytes / 4;
+#pragma unroll
+    for (int block = 0; block < piece_bytes / block_bytes; block += 4, sums += 16) {
+      if constexpr (sizeof(T) == 4) {
+#pragma unroll
+        for (int b = 0; b < 4; ++b) {
+          ptx::store_shared_pair(to + (block + b) * block_bytes, sums[4 * b], sums[4 * b + 1]);
+        }
+      } else {
+        const Words pairs = make_chunk<T>([&](int i) { return sums[i / 2 * 4 + i % 2]; });
+        if constexpr (ptx::has_store_matrices) {
+          ptx::store_matrices<false>(piece + lane % 8 * pitch + (block + lane / 8) * block_bytes,
+                                     pairs);
+        } else {
+#pragma unroll
+          for (int b = 0; b < 4; ++b)
+            ptx::store_shared<4>(to + (block + b) * block_bytes, pairs.at[b]);
+        }
+      }
+    }
+  }
+
+  SharedAddress base_;
+  int held_pieces_;
+};
+
+}  // namespace atrous::cuda
