@@ -18,8 +18,9 @@ constexpr float tile_bytes(const ConvShape& shape, const ConvPlan& plan) {
 /// What a consumer spends on finishing one tile.
 constexpr float finishing_cycles(const ConvShape& shape, const ConvPlan& plan) {
   const bool loads_addend = shape.addend != Addend::none && !plan.stashes;
-  return real(2 * plan.pieces) * real(170 + (shape.is_ragged() ? 310 : 0) +
-                                      (shape.is_gradient ? 980 : 0) + (loads_addend ? 270 : 0));
+  return 2 * real(plan.pieces) *
+         real(170 + (shape.is_ragged() ? 310 : 0) + (shape.is_gradient ? 980 : 0) +
+              (loads_addend ? 270 : 0));
 }
 
 constexpr float tile_cycles(const ConvShape& shape, const Machine& machine, const ConvPlan& plan) {
@@ -32,7 +33,7 @@ constexpr float tile_cycles(const ConvShape& shape, const Machine& machine, cons
   // A stage is bound by the tensor cores, shared memory's bandwidth, or the time to refill a slot.
   const float multiply = steps * (machine.wgmma ? columns : 3 * columns);
   const float operands =
-      machine.wgmma ? columns / 2 + real(32 * ceil_div(plan.columns, 192)) : 2 * columns;
+      machine.wgmma ? columns / 2 + 32 * real(ceil_div(plan.columns, 192)) : 2 * columns;
   const float shared =
       steps * (operands + (plan.resident ? 0 : real(plan.step_weight_bytes) / 128)) + 0.9F * rows;
   const float refill = 2700 + 1.5F * rows;
@@ -52,7 +53,7 @@ constexpr float memory_cycles(const ConvShape& shape, const Machine& machine,
   // The more a block moves before it reads its input again, the less of it is left in the L2 cache.
   const float held = plan.stashes ? 0 : plan.buffer_pieces < plan.pieces ? 0.38F : 0.63F;
   const float lag =
-      real(plan.slots * plan.window_rows * depth_bytes) + held * tile_bytes(shape, plan);
+      real(plan.slots) * real(plan.window_rows) * depth_bytes + held * tile_bytes(shape, plan);
   float outputs = shape.is_gradient ? 2 : 1;
   if (shape.addend == Addend::other) outputs += 1;
   if (shape.addend == Addend::input) outputs += std::clamp((lag - 47e3F) / 180e3F, 0.F, 1.F);

@@ -34,11 +34,11 @@ __device__ void produce_conv_stages(const ConvWork& work, const Prologue& prolog
     if (!plan.resident) {
       request_norms<T>(prologue, channels, work.shape.in_channels, plane);
       const int block = tile.channel_tile * plan.depth_steps * work.shape.products + depth_product;
+      const int first_chunk = (block * plan.steps + first_step) * 2 * plan.tile_rows;
       if (own_plane == 0) {
-        Arch::request_packed(
-            ring.data() + plan.weights_offset,
-            work.packed_weights + (block * plan.steps + first_step) * 2 * plan.tile_rows,
-            work.steps_from(first_step) * plan.step_weight_bytes, ring.full_barrier());
+        Arch::request_packed(ring.data() + plan.weights_offset, work.packed_weights + first_chunk,
+                             work.steps_from(first_step) * plan.step_weight_bytes,
+                             ring.full_barrier());
       }
     }
     ptx::commit_copies();

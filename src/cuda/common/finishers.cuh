@@ -86,9 +86,10 @@ struct GradientFinisher {
       // Only the words in use: ptxas would reuse a spare one's register, and so wait for the load.
 #pragma unroll
       for (int i = 0; i < 3; ++i) {
-        ptx::load_global_if<4>(exists && finisher.norm != nullptr,
-                               reinterpret_cast<std::uintptr_t>(finisher.norm + channel) + 4 * i,
-                               norm.at[i]);
+        ptx::load_global_if<4>(
+            exists && finisher.norm != nullptr,
+            reinterpret_cast<std::uintptr_t>(finisher.norm + channel) + sizeof(float) * i,
+            norm.at[i]);
       }
     }
 

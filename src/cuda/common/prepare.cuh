@@ -125,8 +125,7 @@ __global__ void __launch_bounds__(prepare_threads)
 template <class Arch, class T, bool Split>
 void launch_prepare(const Preparation& work, const plan::Machine& machine, const Context& context) {
   const int blocks = ceil_div(work.norm_items + work.pack.items, prepare_threads);
-  // Unused shared memory keeps the blocks from crowding onto the first multiprocessors to fall
-  // idle.
+  // Unused shared memory stops the blocks crowding onto the first multiprocessors to fall idle.
   const int sharing = ceil_div(blocks, machine.multiprocessors);
   const int spacer_bytes = Arch::is_hopper ? machine.shared_bytes / sharing * 7 / 8 : 0;
   launch<Arch, prepare_kernel<Arch, T, Split>>({blocks, prepare_threads, spacer_bytes}, context,

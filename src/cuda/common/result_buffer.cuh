@@ -62,7 +62,8 @@ class ResultBuffer {
       if constexpr (sizeof(T) == 4) {
 #pragma unroll
         for (int b = 0; b < 4; ++b) {
-          ptx::store_shared_pair(to + (block + b) * block_bytes, sums[4 * b], sums[4 * b + 1]);
+          const int first = 4 * b;
+          ptx::store_shared_pair(to + (block + b) * block_bytes, sums[first], sums[first + 1]);
         }
       } else {
         const Words pairs = make_chunk<T>([&](int i) { return sums[i / 2 * 4 + i % 2]; });
