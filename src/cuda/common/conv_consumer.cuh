@@ -31,7 +31,7 @@ class StageMultiplier {
   __device__ void start(Sums& sums, bool is_narrow) {
     const plan::ConvPlan& plan = work_.plan;
     if (!plan.resident) weights_ = weights_at(ring_.data());
-    unsigned input = Engine::operand(ring_.data() + input_offset_, plan.plane_bytes);
+    unsigned input = Engine::input_operand(ring_.data() + input_offset_, plan.plane_bytes);
     int hop = steps_left_ > 0 ? work_.hop_rows : work_.first_hop_rows;
     if (steps_left_ <= 0) steps_left_ = plan.steps;
     int steps = steps_left_ < plan.steps_per_stage ? steps_left_ : plan.steps_per_stage;
@@ -40,8 +40,8 @@ class StageMultiplier {
 #pragma unroll 1
       do {
         Engine::template multiply<Narrow>(sums, weights_, input);
-        weights_ += 2 * plan.weight_plane_chunks;
-        input += hop;
+        weights_ += 2 * plan.weight_plane_chunks * Engine::row_step;
+        input += hop * Engine::row_step;
         hop = work_.hop_rows;
       } while (--steps != 0);
     };
@@ -70,8 +70,8 @@ class StageMultiplier {
 
  private:
   __device__ unsigned weights_at(SharedAddress base) const {
-    return Engine::operand(base + weights_offset_,
-                           work_.plan.weight_plane_chunks * plan::chunk_bytes);
+    return Engine::weights_operand(base + weights_offset_,
+                                   work_.plan.weight_plane_chunks * plan::chunk_bytes);
   }
 
   __device__ void release() {

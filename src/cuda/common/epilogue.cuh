@@ -26,7 +26,7 @@ class Epilogue {
         alignment_(params.alignment),
         work_(params.work),
         buffer_(buffer, params.work.plan.buffer_pieces),
-        lane_(ptx::opaque(lane_index())) {}
+        lane_(Arch::is_hopper ? ptx::opaque(lane_index()) : lane_index()) {}
 
   /// Names the patch that is about to be multiplied.
   __device__ void expect(const Patch& patch) { coming_ = patch; }

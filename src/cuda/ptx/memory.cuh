@@ -23,6 +23,13 @@ __device__ inline std::uintptr_t opaque(std::uintptr_t value) {
   return value;
 }
 
+/// What follows from this is worked out again each time, and so holds no registers in between.
+__device__ inline unsigned fresh_lane_index() {
+  unsigned lane;
+  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
+  return lane;
+}
+
 __device__ inline void copy_async(SharedAddress to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }

@@ -26,14 +26,18 @@ struct Arch {
     __device__ static void await_all(Sums& /*sums*/) {}
   };
 
-  /// sums += rows * columns. Eight columns are adjacent chunks, as in a wgmma descriptor.
+  /// Where this lane reads its first columns. Eight are adjacent chunks, as in a wgmma descriptor.
+  __device__ static SharedAddress lane_columns(unsigned lane, SharedAddress columns,
+                                               int depth_stride, int eight_columns_stride) {
+    return columns + lane % 8 * plan::chunk_bytes + lane / 8 % 2 * depth_stride +
+           lane / 16 * eight_columns_stride;
+  }
+
+  /// sums += rows * columns, the latter from `lane_columns`.
   template <class T, int Fragments, int Count>
   __device__ static void multiply_fragments(float (&sums)[Fragments][Count],
                                             const Words (&rows)[Fragments], SharedAddress columns,
-                                            int depth_stride, int eight_columns_stride) {
-    const int lane = lane_index();
-    columns += lane % 8 * plan::chunk_bytes + lane / 8 % 2 * depth_stride +
-               lane / 16 * eight_columns_stride;
+                                            int eight_columns_stride) {
 #pragma unroll
     for (int block = 0; block < Count / 4; block += 2) {
       const Words b = ptx::load_matrices<false>(columns + block * eight_columns_stride);
@@ -56,24 +60,23 @@ struct Arch {
     __device__ static void await_turn(int /*worker*/) {}
     __device__ static void end_turn(int /*worker*/) {}
 
-    /// Adding to an operand moves it on by that many chunks.
-    __device__ static unsigned operand(SharedAddress address, int plane_bytes) {
-      return address / plan::chunk_bytes + (plane_bytes / plan::chunk_bytes << 16);
+    /// An operand is the address that this lane reads. Adding `row_step` moves it on by a chunk.
+    static constexpr int row_step = plan::chunk_bytes;
+    __device__ static unsigned weights_operand(SharedAddress address, int plane_bytes) {
+      const unsigned lane = ptx::fresh_lane_index();
+      return address + lane % 16 * plan::chunk_bytes + lane / 16 * plane_bytes;
+    }
+    __device__ static unsigned input_operand(SharedAddress address, int plane_bytes) {
+      return lane_columns(ptx::fresh_lane_index(), address, plane_bytes, 8 * plan::chunk_bytes);
     }
 
     template <bool Narrow>
-    __device__ static void multiply(float (&sums)[fragments][Columns / 2], unsigned weights_operand,
+    __device__ static void multiply(float (&sums)[fragments][Columns / 2], unsigned weights,
                                     unsigned input) {
-      const auto address = [](unsigned operand) { return (operand & 0xffffU) * plan::chunk_bytes; };
-      const auto plane_bytes = [](unsigned operand) { return (operand >> 16) * plan::chunk_bytes; };
-      const SharedAddress weights = address(weights_operand) +
-                                    lane_index() % 16 * plan::chunk_bytes +
-                                    lane_index() / 16 * plane_bytes(weights_operand);
       const Words fragment_rows[fragments] = {
           ptx::load_matrices<false>(weights),
           ptx::load_matrices<false>(weights + 16 * plan::chunk_bytes)};
-      multiply_fragments<T>(sums, fragment_rows, address(input), plane_bytes(input),
-                            8 * plan::chunk_bytes);
+      multiply_fragments<T>(sums, fragment_rows, input, 8 * plan::chunk_bytes);
     }
   };
 
@@ -84,7 +87,9 @@ struct Arch {
     __device__ static void multiply(float (&sums)[Fragments][Count],
                                     const Words (&activations)[Fragments], SharedAddress bands,
                                     int band_bytes) {
-      multiply_fragments<T>(sums, activations, bands, plan::band_offset(0, 1), band_bytes);
+      multiply_fragments<T>(sums, activations,
+                            lane_columns(lane_index(), bands, plan::band_offset(0, 1), band_bytes),
+                            band_bytes);
     }
   };
 };

@@ -52,8 +52,12 @@ struct Arch {
       ptx::arrive_threads(3 - worker, consumer_threads);
     }
 
-    /// Adding to an operand moves it on by that many chunks.
-    __device__ static unsigned operand(SharedAddress address, int plane_bytes) {
+    /// An operand is half of a descriptor. Adding `row_step` moves it on by a chunk.
+    static constexpr int row_step = 1;
+    __device__ static unsigned weights_operand(SharedAddress address, int plane_bytes) {
+      return ptx::matrix_start(address, plane_bytes);
+    }
+    __device__ static unsigned input_operand(SharedAddress address, int plane_bytes) {
       return ptx::matrix_start(address, plane_bytes);
     }
 
