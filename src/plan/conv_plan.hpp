@@ -14,6 +14,7 @@
 namespace atrous::plan {
 
 inline constexpr int max_tile_rows = 128;
+inline constexpr int min_compact_columns = 128;
 
 /// What a warp's buffer holds of a tile.
 enum class Buffering : std::uint8_t {
@@ -32,6 +33,9 @@ struct ConvChoice {
   /// Each block packs all the weights itself and keeps them, which saves a launch.
   bool resident = false;
   Buffering buffering = Buffering::whole;
+  /// fp32 operands are scaled and multiplied as fp16, which has tf32's precision at twice its rate.
+  /// A block whose values do not fit starts again with `fallback_plan`.
+  bool compact = false;
 };
 
 struct ConvPlan {
@@ -41,9 +45,13 @@ struct ConvPlan {
   bool folded;
   bool resident;
   bool stashes;
+  bool compact;
+  int operand_bytes;
 
   int tile_rows;      ///< Rows of weights.
-  int tile_channels;  ///< Output channels.
+  int warp_channels;  ///< Output channels. They are spread evenly, so some rows may be spare.
+  int tile_channels;
+  int channel_step;   ///< Between the rows of a warp.
   int worker_length;  ///< Positions that a worker finishes.
   int tile_length;
   int channel_tiles;
@@ -56,6 +64,10 @@ struct ConvPlan {
   int steps_per_stage;
   int step_groups;
   int window_rows;
+  /// A worker multiplies a stage in one turn, or in several if the epilogue has more slices to put
+  /// between them.
+  int steps_per_turn;
+  int turns;  ///< Of one tile.
 
   /// Shared memory holds the barriers, the slots, the warps' buffers, and anything resident.
   int plane_bytes;
@@ -64,6 +76,7 @@ struct ConvPlan {
   int slot_bytes;
   int slots;   ///< Below 2 if the choice does not fit.
   int pieces;  ///< Of a warp's results.
+  int slices;  ///< Two to a piece, less any last ones that have only spare rows.
   int buffer_pieces;
   int buffer_bytes;
   int norms_offset;    ///< From the last slot's end.
@@ -81,6 +94,29 @@ constexpr int conv_steps(const ConvShape& shape, bool folded) {
   return folded ? ceil_div(shape.taps, 2) : shape.taps;
 }
 
+/// Pairs of warps deal out their 16-bit channels in turn. Rows four apart are then equally aligned
+/// at any length, as fp32 ones are.
+constexpr int warp_channel_step(bool wgmma, int element_bytes) {
+  return wgmma && element_bytes == 2 ? 2 : 1;
+}
+
+/// The output channels of a warp's rows. `warp` counts down the rows of all channel tiles.
+constexpr Channels channels_of_warp(int warp, int warp_channels, int step) {
+  return {(warp & -step) * warp_channels + (warp & (step - 1)), step};
+}
+
+/// How many warps lie one above the other in a tile, and how many channels each has room for.
+constexpr int stacked_warps(const ConvPlan& plan) { return consumer_warps / plan.column_workers; }
+constexpr int warp_rows(const ConvPlan& plan) {
+  return plan.tile_rows / (plan.folded ? 2 : 1) / stacked_warps(plan);
+}
+
+/// The slices that have channels, and wait for the next tile.
+constexpr int deferred_slices(const ConvPlan& plan) {
+  if (plan.stashes) return 2 * plan.pieces;
+  return std::max(1, plan.slices - 2 * (plan.pieces - plan.buffer_pieces));
+}
+
 /// A deeper ring only pushes what the epilogue reads again out of the L2 cache.
 constexpr int useful_slots(int window_rows) {
   return std::clamp(60 * 1024 / (window_rows * depth_bytes), 4, max_slots);
@@ -89,9 +125,10 @@ constexpr int useful_slots(int window_rows) {
 constexpr void lay_out_shared_memory(const ConvShape& shape, const Machine& machine,
                                      Buffering buffering, ConvPlan& plan) {
   const int element_bytes = shape.element_bytes;
-  const int row_groups = plan.tile_channels * plan.column_workers / (8 * consumer_warps);
+  const int row_groups = warp_rows(plan) / 8;
   plan.pieces =
       row_groups * plan.columns * element_bytes / piece_bytes(element_bytes, plan.columns);
+  plan.slices = 2 * plan.pieces - (warp_rows(plan) - plan.warp_channels) / 4;
   plan.buffer_pieces = buffering == Buffering::half ? plan.pieces / 2 : plan.pieces;
   plan.stashes = buffering == Buffering::stashed;
   plan.buffer_bytes = plan.buffer_pieces * 8 * piece_pitch(element_bytes, plan.columns);
@@ -101,7 +138,7 @@ constexpr void lay_out_shared_memory(const ConvShape& shape, const Machine& mach
   // The spare chunk spreads the packing threads' stores over the banks.
   plan.weight_plane_chunks = plan.tile_rows + (plan.resident ? 1 : 0);
   plan.step_weight_bytes = plan.weight_plane_chunks * depth_bytes;
-  plan.plane_bytes = plane_bytes(element_bytes, plan.window_rows);
+  plan.plane_bytes = plane_bytes(element_bytes, plan.operand_bytes, plan.window_rows);
   plan.slot_bytes = 2 * plan.plane_bytes;
   int fixed_bytes = consumer_warps * plan.buffer_bytes;
   if (plan.resident) {
@@ -119,6 +156,18 @@ constexpr void lay_out_shared_memory(const ConvShape& shape, const Machine& mach
   plan.shared_bytes = fixed_bytes + plan.slots * plan.slot_bytes;
 }
 
+constexpr void divide_into_turns(const ConvShape& shape, const Machine& machine, ConvPlan& plan) {
+  const int slices = machine.wgmma ? deferred_slices(plan) : 0;
+  const int last_steps = plan.steps - (plan.step_groups - 1) * plan.steps_per_stage;
+  const int passes = plan.depth_steps * shape.products;
+  const int wanted = std::max(1, ceil_div(slices, passes * plan.step_groups));
+  for (int& steps = plan.steps_per_turn = ceil_div(plan.steps_per_stage, wanted);; --steps) {
+    plan.turns = passes * ((plan.step_groups - 1) * ceil_div(plan.steps_per_stage, steps) +
+                           ceil_div(last_steps, steps));
+    if (plan.turns >= slices || steps == 1) return;
+  }
+}
+
 constexpr ConvPlan make_conv_plan(const ConvShape& shape, const Machine& machine,
                                   const ConvChoice& choice) {
   ConvPlan plan{};
@@ -127,18 +176,23 @@ constexpr ConvPlan make_conv_plan(const ConvShape& shape, const Machine& machine
   plan.column_workers = (machine.wgmma ? 2 : consumer_warps) / choice.row_workers;
   plan.folded = choice.folded;
   plan.resident = choice.resident;
+  plan.compact = choice.compact;
+  plan.operand_bytes = choice.compact ? 2 : shape.element_bytes;
 
   plan.tile_rows = choice.row_workers * (machine.wgmma ? 64 : 32);
-  plan.tile_channels = choice.folded ? plan.tile_rows / 2 : plan.tile_rows;
+  plan.channel_tiles = ceil_div(shape.out_channels, stacked_warps(plan) * warp_rows(plan));
+  plan.warp_channels =
+      round_up(ceil_div(shape.out_channels, plan.channel_tiles * stacked_warps(plan)), 4);
+  plan.channel_step = warp_channel_step(machine.wgmma, shape.element_bytes);
+  plan.tile_channels = stacked_warps(plan) * plan.warp_channels;
   plan.worker_length = choice.columns - (choice.folded ? round_up(shape.dilation, 8) : 0);
   plan.tile_length = plan.column_workers * plan.worker_length;
-  plan.channel_tiles = ceil_div(shape.out_channels, plan.tile_channels);
   plan.length_tiles = ceil_div(shape.out_length, plan.tile_length);
   plan.tiles = shape.batch * plan.length_tiles * plan.channel_tiles;
   plan.ends_short =
       plan.length_tiles > 1 && 2 * ((shape.out_length - 1) % plan.tile_length) < plan.tile_length;
 
-  plan.depth_steps = ceil_div(shape.in_channels * shape.element_bytes, depth_bytes);
+  plan.depth_steps = ceil_div(shape.in_channels, depth_channels(plan.operand_bytes));
   plan.steps = conv_steps(shape, choice.folded);
   plan.steps_per_stage = ceil_div(plan.steps, choice.step_groups);
   plan.step_groups = ceil_div(plan.steps, plan.steps_per_stage);
@@ -149,7 +203,20 @@ constexpr ConvPlan make_conv_plan(const ConvShape& shape, const Machine& machine
   if (halo > machine.shared_bytes || plan.steps_per_stage > machine.shared_bytes) return plan;
   plan.window_rows = plan.tile_length - plan.worker_length + plan.columns + static_cast<int>(halo);
   lay_out_shared_memory(shape, machine, choice.buffering, plan);
+  divide_into_turns(shape, machine, plan);
   return plan;
+}
+
+/// The same tiles with tf32 operands. Its slots are smaller, so it fits.
+constexpr ConvPlan fallback_plan(const ConvShape& shape, const Machine& machine,
+                                 const ConvPlan& plan) {
+  const Buffering unstashed = plan.buffer_pieces < plan.pieces ? Buffering::half : Buffering::whole;
+  return make_conv_plan(shape, machine,
+                        {.columns = plan.columns,
+                         .row_workers = plan.row_workers,
+                         .folded = plan.folded,
+                         .step_groups = plan.step_groups,
+                         .buffering = plan.stashes ? Buffering::stashed : unstashed});
 }
 
 /// How many pieces the epilogue cuts a channel's row of one sample into.
@@ -170,9 +237,9 @@ constexpr std::int64_t packed_chunks(const ConvShape& shape, const ConvPlan& pla
 }
 
 /// Holds for every plan, so that sizing a workspace needs no planning.
-constexpr std::int64_t max_packed_chunks(const ConvShape& shape) {
+constexpr std::int64_t max_packed_chunks(const ConvShape& shape, int operand_bytes) {
   return std::int64_t{round_up(shape.out_channels, max_tile_rows)} * shape.products * shape.taps *
-         2 * ceil_div(shape.in_channels * shape.element_bytes, depth_bytes);
+         2 * ceil_div(shape.in_channels, depth_channels(operand_bytes));
 }
 
 }  // namespace atrous::plan

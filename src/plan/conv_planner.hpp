@@ -18,13 +18,19 @@ constexpr float tile_bytes(const ConvShape& shape, const ConvPlan& plan) {
 /// What a consumer spends on finishing one tile.
 constexpr float finishing_cycles(const ConvShape& shape, const ConvPlan& plan) {
   const bool loads_addend = shape.addend != Addend::none && !plan.stashes;
-  return 2 * real(plan.pieces) *
-         real(170 + (shape.is_ragged() ? 310 : 0) + (shape.is_gradient ? 980 : 0) +
-              (loads_addend ? 270 : 0));
+  return real(plan.slices) * real(270 + (shape.is_ragged() ? 160 : 0) +
+                                  (shape.is_gradient ? 1200 : 0) + (loads_addend ? 250 : 0));
+}
+
+/// What it spends on starting a tile's sums, and on moving them to its buffer.
+constexpr float handover_cycles(const ConvShape& shape, const ConvPlan& plan) {
+  const float per_column = 7.8F + (plan.compact ? 5.1F : 0) + (plan.folded ? 2.5F : 0) +
+                           (shape.is_gradient && shape.is_ragged() ? 6.4F : 0);
+  return 76 + per_column * real(plan.columns);
 }
 
 constexpr float tile_cycles(const ConvShape& shape, const Machine& machine, const ConvPlan& plan) {
-  const float rows = real(plan.window_rows);
+  const float rows = real(plan.window_rows) * (plan.compact ? 1.6F : 1);
   const float columns = real(plan.columns);
   const float steps = real(plan.steps) / real(plan.step_groups);
   const float stages = real(plan.depth_steps) * real(shape.products) * real(plan.step_groups);
@@ -35,44 +41,45 @@ constexpr float tile_cycles(const ConvShape& shape, const Machine& machine, cons
   const float operands =
       machine.wgmma ? columns / 2 + 32 * real(ceil_div(plan.columns, 192)) : 2 * columns;
   const float shared =
-      steps * (operands + (plan.resident ? 0 : real(plan.step_weight_bytes) / 128)) + 0.9F * rows;
-  const float refill = 2700 + 1.5F * rows;
+      steps * (operands + (plan.resident ? 0 : real(plan.step_weight_bytes) / 128)) + 1.1F * rows;
+  const float refill = 2600 + 1.8F * rows;
   const float stage = std::max({multiply, shared, refill / real(producer_teams(plan.slots)),
-                                (refill + 1.1F * multiply) / real(plan.slots)});
-  const float block = stages * stage + tile_bytes(shape, plan) * (plan.stashes ? 0.03F : 0.022F) +
-                      (plan.buffer_pieces < plan.pieces ? 0.4F * finishing : 0);
+                                (refill + multiply) / real(plan.slots)});
+  const float block = stages * stage + tile_bytes(shape, plan) * (plan.stashes ? 0.05F : 0.038F) +
+                      (plan.buffer_pieces < plan.pieces ? 0.36F * finishing : 0);
 
   // A consumer waits for its own matrix instructions, and does all else one thing at a time.
-  const float consumer =
-      stages * ((machine.wgmma ? multiply / 2 : multiply) + 380) + finishing + 510 + 6.8F * columns;
-  return overlapped(block, consumer, 0.12F);
+  const float consumer = stages * (machine.wgmma ? multiply / 2 : multiply) +
+                         280 * real(plan.turns) + finishing + handover_cycles(shape, plan);
+  return overlapped(block, consumer, 0.086F);
 }
 
 constexpr float memory_cycles(const ConvShape& shape, const Machine& machine,
                               const ConvPlan& plan) {
   // The more a block moves before it reads its input again, the less of it is left in the L2 cache.
-  const float held = plan.stashes ? 0 : plan.buffer_pieces < plan.pieces ? 0.38F : 0.63F;
+  const float held = plan.stashes ? 0 : plan.buffer_pieces < plan.pieces ? 0.3F : 0.5F;
+  const int row_bytes = depth_channels(plan.operand_bytes) * shape.element_bytes;
   const float lag =
-      real(plan.slots) * real(plan.window_rows) * depth_bytes + held * tile_bytes(shape, plan);
+      real(plan.slots) * real(plan.window_rows) * real(row_bytes) + held * tile_bytes(shape, plan);
   float outputs = shape.is_gradient ? 2 : 1;
   if (shape.addend == Addend::other) outputs += 1;
-  if (shape.addend == Addend::input) outputs += std::clamp((lag - 47e3F) / 180e3F, 0.F, 1.F);
+  if (shape.addend == Addend::input) outputs += std::clamp((lag - 64e3F) / 130e3F, 0.F, 1.F);
   const float channels = real(shape.in_channels) + outputs * real(shape.out_channels);
   return channels * real(shape.batch * shape.out_length * shape.element_bytes) /
-         real(machine.multiprocessors) / 12;
+         real(machine.multiprocessors) / 11;
 }
 
 constexpr float conv_cycles(const ConvShape& shape, const Machine& machine, const ConvPlan& plan) {
   const std::int64_t short_tiles = plan.ends_short ? shape.batch * plan.channel_tiles : 0;
-  const float waves = 0.89F * real(ceil_div(plan.tiles, machine.multiprocessors)) +
-                      0.11F * real(ceil_div(plan.tiles - short_tiles, machine.multiprocessors));
+  const float waves = 0.77F * real(ceil_div(plan.tiles, machine.multiprocessors)) +
+                      0.23F * real(ceil_div(plan.tiles - short_tiles, machine.multiprocessors));
   const float packing =
-      plan.resident ? 0.23F * real(packed_chunks(shape, plan) * chunk_bytes / shape.element_bytes)
+      plan.resident ? 0.11F * real(packed_chunks(shape, plan) * chunk_bytes / shape.element_bytes)
                     : 0;
   const float compute =
-      packing + waves * tile_cycles(shape, machine, plan) + 0.52F * finishing_cycles(shape, plan);
-  return (plan.resident ? 5700.F : 10300.F) +
-         overlapped(compute, memory_cycles(shape, machine, plan), 0.14F);
+      packing + waves * tile_cycles(shape, machine, plan) + finishing_cycles(shape, plan);
+  const float launches = plan.resident ? 5200.F : plan.compact ? 11600.F : 8300.F;
+  return launches + overlapped(compute, memory_cycles(shape, machine, plan), 0.12F);
 }
 
 /// Smaller stages repeat the halo but give more slots, so this stops once there are enough.
@@ -83,7 +90,7 @@ constexpr void visit_step_groups(const ConvShape& shape, const Machine& machine,
   for (int& groups = choice.step_groups;; groups = std::min(steps, groups + 1 + groups / 4)) {
     const ConvPlan plan = make_conv_plan(shape, machine, choice);
     const bool can_buffer =
-        plan.buffer_pieces > 0 && (!plan.stashes || plan.depth_steps >= 2 * plan.pieces);
+        plan.buffer_pieces > 0 && (!plan.stashes || plan.turns >= 2 * plan.pieces);
     if (plan.slots >= 2 && can_buffer) visit(plan);
     if (plan.slots >= 3 || groups == steps) return;
   }
@@ -94,7 +101,8 @@ constexpr void visit_layouts(const ConvShape& shape, const Machine& machine, Con
                              int rows, Visit& visit) {
   const std::int64_t weight_bytes = std::int64_t{rows} * shape.in_channels * shape.element_bytes *
                                     shape.products * conv_steps(shape, choice.folded);
-  const bool may_reside = shape.out_channels <= rows && weight_bytes <= machine.shared_bytes / 2;
+  const bool may_reside =
+      !choice.compact && shape.out_channels <= rows && weight_bytes <= machine.shared_bytes / 3;
   const bool may_stash = machine.wgmma && shape.addend != Addend::none &&
                          (shape.element_bytes == 4 || !shape.is_ragged());
   for (const bool resident : {false, true}) {
@@ -117,10 +125,16 @@ constexpr void for_each_conv_plan(const ConvShape& shape, const Machine& machine
   const int worker_rows = machine.wgmma ? 64 : 32;
   const bool folded = machine.wgmma && shape.products == 1 && shape.out_channels <= 32 &&
                       shape.taps > 1 && shape.dilation <= max_folded_dilation;
+  const bool may_compact =
+      machine.wgmma && shape.element_bytes == 4 && shape.products == 1 && shape.has_known_range;
   for (int columns = widest; columns >= narrowest; columns -= 64) {
     for (int rows = worker_rows; rows <= max_tile_rows; rows *= 2) {
       if (rows > worker_rows && shape.out_channels <= rows / 2) break;
-      visit_layouts(shape, machine, {columns, rows / worker_rows, folded}, rows, visit);
+      ConvChoice choice{columns, rows / worker_rows, folded};
+      visit_layouts(shape, machine, choice, rows, visit);
+      choice.compact = true;
+      if (may_compact && columns >= min_compact_columns)
+        visit_layouts(shape, machine, choice, rows, visit);
     }
   }
 }

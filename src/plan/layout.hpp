@@ -13,7 +13,7 @@ namespace atrous::plan {
 
 inline constexpr int chunk_bytes = 16;
 inline constexpr int depth_bytes = 32;  // What one matrix instruction reduces over: two planes.
-constexpr int depth_channels(int element_bytes) { return depth_bytes / element_bytes; }
+constexpr int depth_channels(int operand_bytes) { return depth_bytes / operand_bytes; }
 inline constexpr int consumer_warps = 8;
 inline constexpr int producer_warps = 8;
 inline constexpr int max_slots = 7;
@@ -54,9 +54,9 @@ struct Channels {
 /// equally aligned, so blocks of 2, 4 or 8 planes deal out their channels in turn.
 class PlaneOrder {
  public:
-  constexpr PlaneOrder(int element_bytes, int channels, std::int64_t pitch_bytes)
-      : width_(chunk_bytes / element_bytes) {
-    while (element_bytes == 2 && pitch_bytes * step_ % chunk_bytes != 0) step_ *= 2;
+  constexpr PlaneOrder(int operand_bytes, int channels, std::int64_t pitch_bytes)
+      : width_(chunk_bytes / operand_bytes) {
+    while (operand_bytes == 2 && pitch_bytes * step_ % chunk_bytes != 0) step_ *= 2;
     dealt_planes_ = channels / (width_ * step_) * step_;
   }
 
@@ -83,8 +83,8 @@ inline constexpr int block_bytes = block_rows * chunk_bytes;
 /// A misaligned channel starts up to 7 positions early, in rows that precede the plane.
 inline constexpr int plane_lead_bytes = 8 * chunk_bytes;
 
-constexpr int plane_bytes(int element_bytes, int rows) {
-  return plane_lead_bytes + raw_bytes(chunk_bytes / element_bytes, element_bytes, rows);
+constexpr int plane_bytes(int element_bytes, int operand_bytes, int rows) {
+  return plane_lead_bytes + raw_bytes(chunk_bytes / operand_bytes, element_bytes, rows);
 }
 
 inline constexpr int band_channels = 8;
@@ -103,9 +103,9 @@ constexpr int piece_pitch(int element_bytes, int columns) {
   return piece_bytes(element_bytes, columns) + 8 * element_bytes;
 }
 
-/// A stashed slice is 4 rows of a piece, and for their ragged ends two words to a lane.
+/// A stashed slice is 4 rows of a piece, and for their ragged ends a word to a lane.
 constexpr int slice_stash_bytes(int element_bytes, int columns) {
-  return 4 * piece_bytes(element_bytes, columns) + 2 * 32 * 4;
+  return 4 * piece_bytes(element_bytes, columns) + 32 * 4;
 }
 
 /// Folding costs as many columns as the dilation, and code for each 8 of them.

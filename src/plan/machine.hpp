@@ -54,6 +54,7 @@ struct ConvShape {
   int products = 1;  ///< 3 for fp32 accuracy: operands are split into two tf32 parts.
   bool is_gradient = false;
   Addend addend = Addend::none;
+  bool has_known_range = false;  ///< A norm's parameters say how large each channel should be.
 
   /// Whether dense rows of the output end off 16-byte boundaries.
   [[nodiscard]] constexpr bool is_ragged() const { return out_length * element_bytes % 16 != 0; }

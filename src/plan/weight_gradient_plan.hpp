@@ -124,7 +124,7 @@ constexpr WeightGradientPlan make_weight_gradient_plan(const ConvShape& shape,
   if (halo > machine.shared_bytes / chunk_bytes) return plan;
   plan.window_rows = choice.stage_length + static_cast<int>(halo);
   plan.planes = plan.patch_groups * fragment_channels * shape.element_bytes / chunk_bytes;
-  plan.plane_bytes = plane_bytes(shape.element_bytes, plan.window_rows);
+  plan.plane_bytes = plane_bytes(shape.element_bytes, shape.element_bytes, plan.window_rows);
   plan.band_bytes = raw_bytes(band_channels, shape.element_bytes, choice.stage_length);
   if (choice.prestaged) {
     plan.plane_bytes = plane_lead_bytes + round_up(plan.window_rows * chunk_bytes, line_bytes);

@@ -6,6 +6,8 @@
 #include <limits>
 #include <random>
 #include <set>
+#include <tuple>
+#include <utility>
 #include <vector>
 
 #include "plan/conv_planner.hpp"
@@ -38,6 +40,7 @@ std::vector<ConvShape> random_shapes() {
     problem.pad_left = (problem.kernel_size - 1) * problem.dilation;
     shapes.push_back(forward_shape(problem));
     shapes.back().addend = static_cast<Addend>(random() % 3);
+    shapes.back().has_known_range = random() % 4 != 0;
     shapes.push_back(input_gradient_shape(problem));
   }
   return shapes;
@@ -68,13 +71,13 @@ TEST(Layout, RawChunksOfEightChannelsCoverAllBanks) {
 }
 
 TEST(Layout, APlaneHoldsItsRowsAtAnyAlignment) {
-  for (const int element_bytes : {2, 4}) {
-    const int channels = chunk_bytes / element_bytes;
+  for (const auto& [element_bytes, operand_bytes] : {std::pair{2, 2}, {4, 4}, {4, 2}}) {
+    const int channels = chunk_bytes / operand_bytes;
     for (int rows = 1; rows < 300; ++rows) {
-      const int room = plane_bytes(element_bytes, rows) - plane_lead_bytes;
+      const int room = plane_bytes(element_bytes, operand_bytes, rows) - plane_lead_bytes;
       const int last_chunk = (line_bytes + (rows - 1) * element_bytes - 1) / chunk_bytes;
       EXPECT_LT(raw_offset(channels, 0, channels - 1, last_chunk), room);
-      EXPECT_LE(ceil_div(rows + channels - 1, block_rows) * block_bytes, room);
+      EXPECT_LE(ceil_div(rows + chunk_bytes / element_bytes - 1, block_rows) * block_bytes, room);
     }
   }
 }
@@ -131,10 +134,67 @@ void expect_sound(const ConvShape& shape, const Machine& machine, const ConvPlan
   EXPECT_GE(plan.length_tiles * plan.tile_length, shape.out_length);
   EXPECT_GE(plan.channel_tiles * plan.tile_channels, shape.out_channels);
   EXPECT_LE(plan.worker_length + (plan.folded ? shape.dilation : 0), plan.columns);
-  EXPECT_LE(packed_chunks(shape, plan), max_packed_chunks(shape));
+  EXPECT_LE(packed_chunks(shape, plan), max_packed_chunks(shape, plan.operand_bytes));
   EXPECT_TRUE(!plan.resident || plan.channel_tiles == 1);
-  EXPECT_TRUE(!plan.stashes || plan.depth_steps >= 2 * plan.pieces) << "a stage for each slice";
+  EXPECT_TRUE(!plan.stashes || plan.turns >= 2 * plan.pieces) << "a turn for each slice";
   expect_windows_reach_every_tap(shape, plan);
+}
+
+void expect_each_channel_in_one_row(const ConvShape& shape, const ConvPlan& plan) {
+  EXPECT_LE(plan.warp_channels, warp_rows(plan));
+  std::set<int> channels;
+  for (int warp = 0; warp < plan.channel_tiles * stacked_warps(plan); ++warp) {
+    const Channels own = channels_of_warp(warp, plan.warp_channels, plan.channel_step);
+    for (int row = 0; row < plan.warp_channels; ++row)
+      EXPECT_TRUE(channels.insert(own.at(row)).second);
+    EXPECT_EQ(own.first / plan.tile_channels, warp / stacked_warps(plan));
+  }
+  EXPECT_EQ(*channels.rbegin() + 1, channels.size());
+  EXPECT_GE(channels.size(), shape.out_channels);
+}
+
+TEST(ConvPlan, WarpsShareOutTheChannels) {
+  for (const ConvShape& shape : random_shapes()) {
+    for (const Machine& machine : machines)
+      expect_each_channel_in_one_row(shape, plan_conv(shape, machine));
+  }
+}
+
+TEST(ConvPlan, ACompactPlanFallsBackOnTheSameTiles) {
+  int compact_plans = 0;
+  for (const ConvShape& shape : random_shapes()) {
+    for_each_conv_plan(shape, hopper, [&](const ConvPlan& plan) {
+      if (!plan.compact) return;
+      ++compact_plans;
+      const ConvPlan fallback = fallback_plan(shape, hopper, plan);
+      expect_sound(shape, hopper, plan);
+      expect_sound(shape, hopper, fallback);
+      EXPECT_GE(fallback.slots, 2);
+      EXPECT_EQ(std::tuple(fallback.tile_length, fallback.tile_channels, fallback.compact,
+                           fallback.resident),
+                std::tuple(plan.tile_length, plan.tile_channels, false, false));
+    });
+  }
+  EXPECT_GT(compact_plans, 100);
+}
+
+// tests/python/test_value_ranges.py counts on these to reach the compact kernels.
+TEST(ConvPlan, LargeFloatLayersWithANormAreCompact) {
+  constexpr std::array<std::array<std::int64_t, 5>, 4> layers{
+      {{3, 256, 4096, 3, 16}, {4, 96, 6001, 9, 3}, {8, 32, 6000, 41, 5}, {2, 203, 5003, 7, 2}}};
+  for (const auto& [batch, channels, length, taps, dilation] : layers) {
+    ConvShape shape = forward_shape({.batch = batch,
+                                     .in_channels = channels,
+                                     .out_channels = channels,
+                                     .length = length,
+                                     .kernel_size = taps,
+                                     .dilation = dilation,
+                                     .pad_left = (taps - 1) * dilation});
+    EXPECT_FALSE(plan_conv(shape, hopper).compact);
+    shape.has_known_range = true;
+    EXPECT_TRUE(plan_conv(shape, hopper).compact) << channels << " channels";
+    EXPECT_FALSE(plan_conv(shape, ampere).compact);
+  }
 }
 
 TEST(ConvPlan, EveryShapeHasOneThatFitsAndCovers) {

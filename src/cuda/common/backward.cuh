@@ -1,7 +1,7 @@
 // The convolution's gradients: which kernels run, in what order, on what workspace.
 #pragma once
 
-#include "cuda/common/conv_kernel.cuh"
+#include "cuda/common/conv_launch.cuh"
 #include "cuda/common/elementwise.cuh"
 #include "cuda/common/finishers.cuh"
 #include "cuda/common/reductions.cuh"
@@ -47,8 +47,8 @@ struct BackwardPlan {
     if (wants_norm_sums) mean_gradients = first.take<float>(2 * problem.in_channels);
     WorkspaceCarver second = first;
     if (runs_input_gradient) {
-      packed_weights =
-          first.take<Words>(plan::max_packed_chunks(plan::input_gradient_shape(problem)));
+      packed_weights = first.take<Words>(
+          plan::max_packed_chunks(plan::input_gradient_shape(problem), input.operand_bytes));
     }
     if (wants_norm_sums) {
       stretches = static_cast<int>(
@@ -84,8 +84,11 @@ void run_input_gradient(const Problem& problem, const ConvGradientArgs& args,
   const bool wants_dx = args.dx.data != nullptr;
   const MutableSignal like_x{const_cast<void*>(args.x.data), args.x.batch_stride,
                              args.x.channel_stride};
-  const Source dy = input_source(shape, args.dy);
-  launch_conv<Arch, T>({{shape, plan.input, args.weight, dy.order, {}, plan.packed_weights}, dy, 1},
+  launch_conv<Arch, T>({.shape = shape,
+                        .input = args.dy,
+                        .weight = args.weight,
+                        .packed_weights = plan.packed_weights},
+                       plan.input,
                        GradientFinisher<T>{.output = wants_dx ? args.dx : like_x,
                                            .sides = {args.x, args.dx_addend},
                                            .norm = args.saved_norm,
@@ -130,7 +133,7 @@ void run_weight_gradient(const Problem& problem, const ConvGradientArgs& args,
   const MutableArray dbias = sums_bias ? args.dbias : MutableArray{};
   WeightGradientParams params{shape,
                               weights,
-                              input_source(shape, args.x),
+                              input_source(shape, args.x, shape.element_bytes),
                               output_source(shape, args.dy),
                               {args.saved_norm, problem.pre.slope},
                               dbias.data != nullptr,

@@ -1,143 +1,93 @@
-// The convolution kernel's consumers: they multiply a tile's stages, and between stages finish the
+// The convolution kernel's consumers: they multiply a tile's stages, and between turns finish the
 // previous tile's results.
 #pragma once
 
 #include "cuda/common/epilogue.cuh"
-#include "cuda/common/ring.cuh"
+#include "cuda/common/stage_multiplier.cuh"
 #include "cuda/common/sums.cuh"
 #include "cuda/common/unfold.cuh"
 
 namespace atrous::cuda {
 
-/// A worker's way through the ring.
-template <class Engine>
-class StageMultiplier {
- public:
-  __device__ StageMultiplier(const ConvWork& work, Ring ring, int worker, int row_worker,
-                             int column_worker)
-      : work_(work),
-        ring_(ring),
-        worker_(worker),
-        weights_offset_(work.plan.weights_offset + row_worker * Engine::rows * plan::chunk_bytes),
-        input_offset_(plan::plane_lead_bytes +
-                      column_worker * work.plan.worker_length * plan::chunk_bytes) {
-    if (worker == 1) Engine::end_turn(worker);
-  }
+/// What is added to each of a lane's rows of sums, and with compact operands, what one of their
+/// units is worth.
+template <int Groups, bool IsCompact>
+struct RowTerms {
+  float biases[Groups]{};
+  float units[Groups]{};
 
-  __device__ void begin_tile() { weights_ = weights_at(ring_.end()); }
-
-  /// The stage's matrix instructions may still be running on return.
-  template <class Sums>
-  __device__ void start(Sums& sums, bool is_narrow) {
-    const plan::ConvPlan& plan = work_.plan;
-    if (!plan.resident) weights_ = weights_at(ring_.data());
-    unsigned input = Engine::input_operand(ring_.data() + input_offset_, plan.plane_bytes);
-    int hop = steps_left_ > 0 ? work_.hop_rows : work_.first_hop_rows;
-    if (steps_left_ <= 0) steps_left_ = plan.steps;
-    int steps = steps_left_ < plan.steps_per_stage ? steps_left_ : plan.steps_per_stage;
-    steps_left_ -= steps;
-    const auto multiply = [&]<bool Narrow>() {
-#pragma unroll 1
-      do {
-        Engine::template multiply<Narrow>(sums, weights_, input);
-        weights_ += 2 * plan.weight_plane_chunks * Engine::row_step;
-        input += hop * Engine::row_step;
-        hop = work_.hop_rows;
-      } while (--steps != 0);
-    };
-    ring_.await_full();
-    Engine::await_turn(worker_);
-    if (is_narrow) {
-      multiply.template operator()<true>();
-    } else {
-      multiply.template operator()<false>();
+  /// `warp` counts down the rows of all channel tiles.
+  __device__ void load(const ConvWork& work, Array bias, Channels channels, int warp) {
+    LoadedValue loaded[Groups];
+#pragma unroll
+    for (int group = 0; group < Groups; ++group) {
+      const int row = 8 * group + lane_index() / 4;
+      loaded[group] = {bias, min(channels.at(row), work.shape.out_channels - 1), 0};
+      if constexpr (IsCompact) units[group] = work.output_units[warp * 8 * Groups + row];
     }
-    Engine::end_turn(worker_);
+#pragma unroll
+    for (int group = 0; group < Groups; ++group) biases[group] = loaded[group].get();
   }
 
   template <class Sums>
-  __device__ void end(Sums& sums) {
-    Engine::await_all(sums);
-    release();
+  __device__ void start(Sums& sums) const {
+    if constexpr (!IsCompact)
+      change_rows<Groups>(sums, [&](float, int group) { return biases[group]; });
   }
-
-  __device__ void skip() {
-    ring_.await_full();
-    Engine::await_turn(worker_);
-    Engine::end_turn(worker_);
-    release();
+  template <class Sums>
+  __device__ void end(Sums& sums) const {
+    if constexpr (IsCompact)
+      change_rows<Groups>(
+          sums, [&](float sum, int group) { return fmaf(sum, units[group], biases[group]); });
   }
-
- private:
-  __device__ unsigned weights_at(SharedAddress base) const {
-    return Engine::weights_operand(base + weights_offset_,
-                                   work_.plan.weight_plane_chunks * plan::chunk_bytes);
-  }
-
-  __device__ void release() {
-    ring_.mark_empty();
-    ring_.advance();
-  }
-
-  const ConvWork& work_;
-  Ring ring_;
-  int worker_;
-  int weights_offset_;
-  int input_offset_;
-  unsigned weights_ = 0;
-  int steps_left_ = 0;
 };
 
-template <class Arch, class T, class Form, bool Plain, class Finisher>
-__device__ __forceinline__ void consume_conv_stages(const ConvParams<Finisher>& params, Ring ring,
-                                                    int warp) {
-  using Engine = typename Arch::template ConvEngine<T, Form::columns>;
+/// Returns whether the values fit the `Operand` type.
+template <class Arch, class T, class Operand, class Form, bool Plain, class Finisher>
+__device__ __forceinline__ bool consume_conv_stages(const ConvParams<Finisher>& params,
+                                                    const ConvWork& work, Ring ring) {
+  using Engine = typename Arch::template ConvEngine<Operand, Form::columns>;
   using Sums = float[Engine::fragments][Form::columns / 2];
+  constexpr bool is_compact = !std::is_same_v<T, Operand>;
   constexpr int groups = Form::folded ? 1 : 2 * Engine::fragments;
-  constexpr int warp_channels = 8 * groups;
-  const ConvWork& work = params.work;
+  constexpr int channel_step = plan::warp_channel_step(Arch::is_hopper, element_bytes<T>);
   const plan::ConvPlan& plan = work.plan;
-  const int worker = warp / Engine::warps;
-  const int row_worker = worker & (plan.row_workers - 1);
-  const int column_worker = worker >> (plan.row_workers / 2);  // Divides by 1, 2 or 4.
-  const int warp_channel = row_worker * Engine::rows + warp % Engine::warps * warp_channels;
-  StageMultiplier<Engine> multiplier(work, ring, worker, row_worker, column_worker);
+  const Worker<Engine> worker(plan);
+  StageMultiplier<Arch, Engine> multiplier(work, ring, worker);
   Epilogue<Arch, T, groups, Form::columns, Plain, Finisher> epilogue(
-      params, ring.end() + warp * plan.buffer_bytes);
+      params, work, ring.end() + worker.warp * plan.buffer_bytes);
 
-  float biases[groups]{};
-  int biased_tile = -1;
+  RowTerms<groups, is_compact> terms;
+  int channel_tile_of_terms = -1;
+  bool fits = true;
   for (int index = static_cast<int>(blockIdx.x); index < work.tiles;
        index += static_cast<int>(gridDim.x)) {
     const Tile tile = work.tile_at(index);
-    const int stretch = tile.length_tile * plan.column_workers + column_worker;
-    const int worker_channel = tile.channel_tile * plan.tile_channels + row_worker * Engine::rows;
-    if (stretch >= work.stretches_per_sample || worker_channel >= work.shape.out_channels) {
+
+    const int stretch = tile.length_tile * plan.column_workers + worker.column;
+    const int first_warp = (tile.channel_tile * plan.row_workers + worker.row) * Engine::warps;
+    if (stretch >= work.stretches_per_sample ||
+        first_warp * plan.warp_channels >= work.shape.out_channels) {
 #pragma unroll 1
-      for (int stage = 0; stage < work.stages; ++stage) multiplier.skip();
+      for (int turn = 0; turn < plan.turns; ++turn) multiplier.skip();
       continue;
     }
-    Patch patch{
-        .sample = tile.sample,
-        .first_channel = tile.channel_tile * plan.tile_channels + warp_channel,
-        .position = std::int64_t{stretch} * plan.worker_length,
-        .length = stretch + 1 < work.stretches_per_sample ? plan.worker_length : work.last_length,
-        .stretch = tile.sample * work.stretches_per_sample + stretch};
-    patch.channels = work.shape.out_channels - patch.first_channel;
-    if (tile.channel_tile != biased_tile) {
-      biased_tile = tile.channel_tile;
-#pragma unroll
-      for (int group = 0; group < groups; ++group) {
-        const int channel = patch.first_channel + 8 * group + lane_index() / 4;
-        biases[group] = params.finisher.bias_of(min(channel, work.shape.out_channels - 1));
-      }
+    const int own_warp = first_warp + worker.warp % Engine::warps;
+    const Channels channels = plan::channels_of_warp(own_warp, plan.warp_channels, channel_step);
+    const Patch patch = work.patch_at(tile.sample, channels, stretch);
+    if constexpr (!Finisher::is_gradient) {
+      // Only Hopper has the registers to keep them.
+      if (!Arch::is_hopper || tile.channel_tile != channel_tile_of_terms)
+        terms.load(work, params.finisher.bias, channels, own_warp);
+      channel_tile_of_terms = tile.channel_tile;
     }
     epilogue.expect(patch);
 
     Sums sums{};
     Sums totals{};
     auto& results = Form::split ? totals : sums;
-    start_rows(results, biases);
+    terms.start(results);
+    Engine::await_all(sums);  // Nothing runs, but without it ptxas copies folded sums.
     const bool is_narrow =
         !Form::folded && Engine::narrow_columns > 0 && patch.length <= Engine::narrow_columns;
     multiplier.begin_tile();
@@ -150,11 +100,14 @@ __device__ __forceinline__ void consume_conv_stages(const ConvParams<Finisher>& 
           multiplier.end(sums);
           if constexpr (Form::split) add(sums, totals);
         });
-    if (patch.channels <= 0) continue;
+
+    if constexpr (is_compact) fits &= had_finite_operands(results);
     if constexpr (Form::folded) unfold(results[0], work.shape.dilation);
+    terms.end(results);
     epilogue.take(results);
   }
   epilogue.end();
+  return fits;
 }
 
 }  // namespace atrous::cuda

@@ -16,9 +16,21 @@ struct ConvForm {
   static constexpr bool split = Split;
 };
 
-struct ConvOperands : Preparation {
-  Source input;
-  float slope;  // Of the activation before the convolution.
+/// What a compact plan needs beyond its fallback's memory.
+struct CompactBuffers {
+  Words* packed_weights = nullptr;
+  ChannelNorm* norm = nullptr;
+  float* output_units = nullptr;
+};
+
+struct ConvOperands {
+  plan::ConvShape shape;
+  Signal input;
+  Array weight;
+  NormJob norm{};
+  float slope = 1;  // Of the activation before the convolution.
+  Words* packed_weights = nullptr;
+  CompactBuffers compact{};
 };
 
 struct Tile {
@@ -27,10 +39,13 @@ struct Tile {
   int channel_tile;
 };
 
-struct ConvWork : ConvOperands {
+struct ConvWork : Preparation {
+  Source input;
+  Prologue prologue;
+  const float* output_units;  // Only if compact.
   int tiles;
-  int stages;            // Of one tile.
-  int stages_per_slice;  // Of the epilogue.
+  int stages;           // Of one tile.
+  int turns_per_slice;  // Of the epilogue.
   int stretches_per_sample;
   int last_length;     // Of a sample's last stretch.
   int hop_rows;        // From one step's input to the next one's.
@@ -40,11 +55,19 @@ struct ConvWork : ConvOperands {
   int batch_long_tiles;
   Divisor step_groups;
 
-  explicit ConvWork(const ConvOperands& operands)
-      : ConvOperands(operands),
+  ConvWork(const ConvOperands& operands, const plan::ConvPlan& conv_plan)
+      : ConvWork(operands, conv_plan,
+                 input_source(operands.shape, operands.input, conv_plan.operand_bytes)) {}
+
+  ConvWork(const ConvOperands& operands, const plan::ConvPlan& conv_plan, const Source& source)
+      : Preparation(operands.shape, conv_plan, operands.weight, source.order, operands.norm,
+                    conv_plan.compact ? operands.compact.packed_weights : operands.packed_weights),
+        input(source),
+        prologue{plan.compact ? operands.compact.norm : norm.table, operands.slope},
+        output_units(operands.compact.output_units),
         tiles(static_cast<int>(plan.tiles)),
         stages(plan.depth_steps * shape.products * plan.step_groups),
-        stages_per_slice(std::max(1, stages / (2 * plan.buffer_pieces))),
+        turns_per_slice(std::max(1, plan.turns / plan::deferred_slices(plan))),
         stretches_per_sample(static_cast<int>(ceil_div(shape.out_length, plan.worker_length))),
         last_length(static_cast<int>((shape.out_length - 1) % plan.worker_length) + 1),
         hop_rows(hop_after(1)),
@@ -62,6 +85,15 @@ struct ConvWork : ConvOperands {
       return {rest - batch_long_tiles, long_tiles.value(), channel_tile};
     const auto [sample, length_tile] = long_tiles.divide(rest);
     return {sample, length_tile, channel_tile};
+  }
+  __device__ Patch patch_at(int sample, Channels channels, int stretch) const {
+    const int rows = (shape.out_channels - channels.first + channels.step - 1) / channels.step;
+    return {.sample = sample,
+            .first_channel = channels.first,
+            .rows = rows < plan.warp_channels ? rows : plan.warp_channels,
+            .position = std::int64_t{stretch} * plan.worker_length,
+            .length = stretch + 1 < stretches_per_sample ? plan.worker_length : last_length,
+            .stretch = sample * stretches_per_sample + stretch};
   }
   template <class T>
   __device__ Window<T> window_of(const Tile& tile, int first_step) const {
@@ -87,6 +119,7 @@ struct ConvWork : ConvOperands {
 template <class Finisher>
 struct ConvParams {
   ConvWork work;
+  ConvWork fallback;  // Equals `work`, unless that is compact.
   Finisher finisher;
   Alignment alignment;
 };

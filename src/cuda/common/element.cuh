@@ -161,6 +161,7 @@ __device__ Words shift_chunk(const Words& first, const Words& second, int bytes)
 /// A value of an optional array. Nothing waits for the load until `get`.
 class LoadedValue {
  public:
+  LoadedValue() = default;
   __device__ LoadedValue(Array array, int index, float absent)
       : type_(array.data == nullptr ? DataType::f32 : array.type) {
     bits_ = __float_as_uint(absent);

@@ -29,11 +29,10 @@ struct OutputFinisher {
   Array bias;
   float mid_slope;
   float post_slope;
-  bool activates = mid_slope != 1 || post_slope != 1;
+  bool activates = mid_slope != 1 || post_slope != 1;  // Tested for each slice.
 
   __device__ bool is_plain() const { return !activates; }
   __device__ static constexpr bool stores() { return true; }
-  __device__ float bias_of(int channel) const { return LoadedValue(bias, channel, 0).get(); }
 
   struct Row {
     __device__ void load(const OutputFinisher& /*finisher*/, int /*channel*/, bool /*exists*/) {}
@@ -74,7 +73,6 @@ struct GradientFinisher {
   int stretches;
 
   __device__ bool stores() const { return wants_output; }
-  __device__ static float bias_of(int /*channel*/) { return 0; }
   __device__ bool is_plain() const { return slope == 0; }
 
   struct Row {

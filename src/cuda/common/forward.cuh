@@ -1,7 +1,7 @@
 // The forward pass: statistics if needed, preparation, then the convolution.
 #pragma once
 
-#include "cuda/common/conv_kernel.cuh"
+#include "cuda/common/conv_launch.cuh"
 #include "cuda/common/finishers.cuh"
 #include "plan/conv_planner.hpp"
 
@@ -11,16 +11,27 @@ struct ForwardWorkspace {
   Words* packed_weights;
   ChannelNorm* norm;
   double2* partial_moments;
+  CompactBuffers compact;
   std::size_t bytes;
 
   ForwardWorkspace(const Problem& problem, void* base) {
     WorkspaceCarver carver(base);
-    packed_weights = carver.take<Words>(plan::max_packed_chunks(plan::forward_shape(problem)));
+    const plan::ConvShape shape = plan::forward_shape(problem);
+    packed_weights = carver.take<Words>(plan::max_packed_chunks(shape, shape.element_bytes));
     norm = carver.take<ChannelNorm>(problem.in_channels);
     partial_moments = take_partial_moments(carver, problem.in_channels);
+    if (problem.type == DataType::f32) {
+      compact = {carver.take<Words>(plan::max_packed_chunks(shape, 2)),
+                 carver.take<ChannelNorm>(problem.in_channels),
+                 carver.take<float>(round_up(problem.out_channels, plan::max_tile_rows))};
+    }
     bytes = carver.used();
   }
 };
+
+inline bool is_norm_given(const Problem& problem, const ForwardArgs& args) {
+  return problem.norm == Norm::running && args.running_mean.data == nullptr;
+}
 
 template <class Arch, class T>
 void run_forward(const Problem& problem, const ForwardArgs& args, const plan::Machine& machine,
@@ -31,21 +42,23 @@ void run_forward(const Problem& problem, const ForwardArgs& args, const plan::Ma
   if (problem.norm == Norm::none) table = nullptr;
 
   NormJob norm{.table = table,
-               .is_given = problem.norm == Norm::running && args.running_mean.data == nullptr,
+               .is_given = is_norm_given(problem, args),
                .eps = problem.eps,
                .gamma = args.gamma,
                .beta = args.beta,
                .running_mean = args.running_mean,
                .running_var = args.running_var,
                .batches_tracked = args.momentum.has_value() ? nullptr : args.batches_tracked,
-               .momentum = args.momentum.value_or(0)};
+               .momentum = args.momentum.value_or(0),
+               .compact_table = plan.compact ? workspace.compact.norm : nullptr};
   if (problem.norm == Norm::batch) {
     norm.batch = launch_statistics<Arch, T>(
         input_extent(problem), args.x, workspace.partial_moments, args.batches_tracked, context);
   }
-  const Source x = input_source(shape, args.x);
   launch_conv<Arch, T>(
-      {{shape, plan, args.weight, x.order, norm, workspace.packed_weights}, x, problem.pre.slope},
+      {shape, args.x, args.weight, norm, problem.pre.slope, workspace.packed_weights,
+       workspace.compact},
+      plan,
       OutputFinisher<T>{args.y, {args.residual}, args.bias, problem.mid.slope, problem.post.slope},
       machine, context);
 }
@@ -57,6 +70,8 @@ void forward(const Problem& problem, const ForwardArgs& args, const Context& con
   if (args.residual.data != nullptr) {
     shape.addend = args.residual.data == args.x.data ? plan::Addend::input : plan::Addend::other;
   }
+  shape.has_known_range = problem.norm != Norm::none && !is_norm_given(problem, args) &&
+                          (problem.pre.slope == 0 || problem.pre.slope >= least_compact_slope);
   const plan::ConvPlan plan = plan::plan_conv(shape, machine);
   with_element_type(problem.type, [&]<class T>(T) {
     run_forward<Arch, T>(problem, args, machine, plan, context);

@@ -60,8 +60,11 @@ void launch(const Grid& grid, const Context& context, const Params& params) {
     const int device = current_device();
     const std::uint64_t bit = device < 64 ? std::uint64_t{1} << device : 0;
     if ((prepared_devices & bit) == 0) {
+      cudaFuncAttributes kernel{};
+      check(cudaFuncGetAttributes(&kernel, Kernel));
       check(cudaFuncSetAttribute(Kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                 device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin)));
+                                 device_attribute(cudaDevAttrMaxSharedMemoryPerBlockOptin) -
+                                     static_cast<int>(kernel.sharedSizeBytes)));
       prepared_devices |= bit;
     }
   }

@@ -11,7 +11,7 @@ namespace atrous::cuda {
 struct Patch {
   int sample;
   int first_channel;
-  int channels;  // From the first to the tensor's last.
+  int rows;  // Inside the tensor.
   std::int64_t position;
   int length;   // Inside the tensor.
   int stretch;  // Counts the stretches of positions that a channel is cut into.
@@ -36,36 +36,47 @@ struct Alignment {
 };
 
 /// One of eight lanes' share of a row: every eighth whole chunk, and one element of each ragged
-/// end. Offsets are bytes from the row's first element.
+/// end.
 template <class T>
 class RowShare {
  public:
+  /// Both ends of an fp32 row fit in one element to a lane.
+  static constexpr int edges = sizeof(T) == 4 ? 1 : 2;
+
+  /// `head` bytes precede the first whole chunk.
   __device__ RowShare(unsigned head, int bytes, unsigned lane)
-      : head_(head), lane_(lane), body_(bytes - static_cast<int>(head)) {}
+      : first_chunk_(head + lane * plan::chunk_bytes),
+        left_(bytes - static_cast<int>(first_chunk_)) {
+    const int body = bytes - static_cast<int>(head);
+    const int into = static_cast<int>(lane * sizeof(T) % plan::chunk_bytes);
+#pragma unroll
+    for (int i = 0; i < edges; ++i) {
+      const bool is_head = edges == 1 ? lane < 4 : i == 0;
+      const int edge =
+          into + (is_head ? 0 : static_cast<int>(head) + (max(body, 0) & -plan::chunk_bytes));
+      const bool exists = edge < bytes && (!is_head || edge < static_cast<int>(head));
+      edges_[i] = exists ? edge - static_cast<int>(first_chunk_) : no_edge;
+    }
+  }
 
-  /// What precedes the first whole chunk.
-  __device__ unsigned head() const { return head_; }
+  __device__ unsigned head() const { return first_chunk_ % plan::chunk_bytes; }
 
-  /// The others follow a cache line apart.
-  __device__ unsigned first_chunk() const { return head_ + lane_ * plan::chunk_bytes; }
+  /// In bytes from the row's start. The others follow a cache line apart.
+  __device__ unsigned first_chunk() const { return first_chunk_; }
   __device__ bool has_chunk(int i) const {
-    return body_ - static_cast<int>(lane_ * plan::chunk_bytes) >=
-           i * plan::line_bytes + plan::chunk_bytes;
+    return left_ >= i * plan::line_bytes + plan::chunk_bytes;
   }
 
-  __device__ unsigned edge(int i) const {
-    return lane_ * element_bytes<T> + (i == 0 ? 0 : head_ + (body_ & -plan::chunk_bytes));
-  }
-  __device__ bool has_edge(int i) const {
-    const int bytes = i == 0 ? static_cast<int>(head_) + min(body_, 0)
-                             : min(body_ & (plan::chunk_bytes - 1), body_);
-    return static_cast<int>(lane_ * element_bytes<T>) < bytes;
-  }
+  /// In bytes from the first chunk.
+  __device__ int edge(int i) const { return edges_[i]; }
+  __device__ bool has_edge(int i) const { return edges_[i] != no_edge; }
 
  private:
-  unsigned head_;
-  unsigned lane_;
-  int body_;
+  static constexpr int no_edge = 1;
+
+  unsigned first_chunk_;
+  int left_;
+  int edges_[edges];
 };
 
 }  // namespace atrous::cuda

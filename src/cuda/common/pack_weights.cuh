@@ -19,20 +19,22 @@ struct PackJob {
   Divisor tap_slots;  // A folded step has two.
   Divisor inner;
   Divisor outer;
-  Divisor tile_channels;
+  Divisor warp_rows;
+  Divisor tile_rows;  // Not counting those that folding adds.
 
   PackJob(const plan::ConvShape& shape, const plan::ConvPlan& plan, Array weights,
           plan::PlaneOrder plane_order)
       : weight(weights),
         order(plane_order),
-        row_groups(plan.channel_tiles * plan.tile_channels * plan::chunk_bytes /
-                   (shape.element_bytes * pack_item_values)),
+        row_groups(plan.channel_tiles * plan.tile_rows / (plan.folded ? 2 : 1) * plan::chunk_bytes /
+                   (plan.operand_bytes * pack_item_values)),
         planes(2 * plan.depth_steps),
         items(shape.products * row_groups * planes * plan.steps * (plan.folded ? 2 : 1)),
         tap_slots(plan.steps * (plan.folded ? 2 : 1)),
         inner(shape.is_gradient ? row_groups : planes),
         outer(shape.is_gradient ? planes : row_groups),
-        tile_channels(plan.tile_channels) {}
+        warp_rows(plan::warp_rows(plan)),
+        tile_rows(plan.tile_rows / (plan.folded ? 2 : 1)) {}
 };
 
 /// Rows and channels beyond the last ones repeat those.
@@ -69,61 +71,101 @@ __device__ float shared_weight(float value, bool takes_remainder) {
   }
 }
 
-template <class T, bool Split>
-__device__ void pack_item(const plan::ConvShape& shape, const plan::ConvPlan& plan,
-                          const PackJob& job, int item, Words* packed) {
-  constexpr int channels = chunk_elements<T>;
-  constexpr int rows = pack_item_values / channels;
-  const auto [slot_index, slot] = job.tap_slots.divide(item);
-  const auto [inner_index, inner] = job.inner.divide(slot_index);
-  const auto [product, outer] = job.outer.divide(inner_index);
-  const int plane = shape.is_gradient ? outer : inner;
-  const auto [in_channel, channel_step] = job.order.channels_of(plane);
-  const int out_channel = (shape.is_gradient ? inner : outer) * rows;
-  const int step = plan.folded ? slot / 2 : slot;
-  const int half = plan.folded ? slot % 2 : 0;
-  const int tap = plan::first_tap(step, shape.taps, plan.folded) + half;
+/// One thread's weights, which become operands of type `T`.
+template <class T>
+class PackItem {
+ public:
+  static constexpr int channels = chunk_elements<T>;
+  static constexpr int rows = pack_item_values / channels;
+  using Values = float[rows][channels];
 
-  // The input's gradient takes the weights transposed and flipped.
-  const unsigned row_stride = shape.taps * (shape.is_gradient ? 1 : shape.in_channels);
-  const unsigned channel_stride = shape.taps * (shape.is_gradient ? shape.out_channels : 1);
-  const int first_row = min(out_channel, shape.out_channels - 1);
-  const int first_channel = min(in_channel, shape.in_channels - 1);
-  float values[rows][channels];
-  load_weights(values, job.weight,
-               first_row * row_stride + first_channel * channel_stride +
-                   (shape.is_gradient ? shape.taps - 1 - tap : tap),
-               row_stride, channel_stride * channel_step, shape.out_channels - 1 - first_row,
-               shape.in_channels - 1 - first_channel);
+  __device__ PackItem(const plan::ConvShape& shape, const plan::ConvPlan& plan, const PackJob& job,
+                      int item)
+      : shape_(shape), plan_(plan), job_(job) {
+    const auto [slot_index, slot] = job.tap_slots.divide(item);
+    const auto [inner_index, inner] = job.inner.divide(slot_index);
+    const auto [product, outer] = job.outer.divide(inner_index);
+    product_ = product;
+    plane_ = shape.is_gradient ? outer : inner;
+    in_channels_ = job.order.channels_of(plane_);
+    row_ = (shape.is_gradient ? inner : outer) * rows;
+    step_ = plan.folded ? slot / 2 : slot;
+    half_ = plan.folded ? slot % 2 : 0;
+    tap_ = plan::first_tap(step_, shape.taps, plan.folded) + half_;
+  }
 
-  // Folded, rows r and r + 8 of each 16 are one channel: they end up in the same thread.
-  const auto [channel_tile, within] = job.tile_channels.divide(out_channel);
-  const int block = (channel_tile * plan.depth_steps + plane / 2) * shape.products + product;
-  packed += ((block * plan.steps + step) * 2 + plane % 2) * plan.weight_plane_chunks +
-            (plan.folded ? within / 8 * 16 + half * 8 + within % 8 : within);
-  const auto change_each = [&](auto change) {
+  /// Channels beyond the last one repeat it.
+  __device__ int in_channel(int c) const { return min(in_channels_.at(c), shape_.in_channels - 1); }
+
+  __device__ void load(Values& values) const {
+    // The input's gradient takes the weights transposed and flipped.
+    const unsigned row_stride = shape_.taps * (shape_.is_gradient ? 1 : shape_.in_channels);
+    const unsigned channel_stride = shape_.taps * (shape_.is_gradient ? shape_.out_channels : 1);
+    const auto [warp, row] = job_.warp_rows.divide(row_);
+    const int step = plan_.channel_step;
+    const int first_row = min(plan::channels_of_warp(warp, plan_.warp_channels, step).at(row),
+                              shape_.out_channels - 1);
+    load_weights(values, job_.weight,
+                 first_row * row_stride + in_channel(0) * channel_stride +
+                     (shape_.is_gradient ? shape_.taps - 1 - tap_ : tap_),
+                 row_stride * step, channel_stride * in_channels_.step,
+                 (shape_.out_channels - 1 - first_row) >> (step - 1),
+                 shape_.in_channels - 1 - in_channel(0));
+  }
+
+  template <class Change>
+  __device__ static void change_each(Values& values, Change change) {
 #pragma unroll
     for (int i = 0; i < pack_item_values; ++i) {
       float& value = values[i / channels][i % channels];
-      value = change(value, i % channels);
+      value = change(value, i / channels, i % channels);
     }
-  };
-  if constexpr (std::is_same_v<T, float>) {
-    change_each(
-        [&](float value, int) { return tf32_operand<Split>(value, second_operand_part(product)); });
   }
-  if (in_channel + channels > shape.in_channels) {
-    change_each([count = shape.in_channels - in_channel](float value, int c) {
-      return c < count ? value : 0;
-    });
-  }
-  if (plan.folded && shape.taps % 2 == 1 && tap == 1) {
-    change_each([&](float value, int) { return shared_weight<T>(value, step == 1); });
-  }
+
+  template <bool Split = false>
+  __device__ void store(Values& values, Words* packed) const {
+    if constexpr (std::is_same_v<T, float>) {
+      change_each(values, [&](float value, int, int) {
+        return tf32_operand<Split>(value, second_operand_part(product_));
+      });
+    }
+    if (const int count = shape_.in_channels - in_channels_.first; count < channels)
+      change_each(values, [&](float value, int, int c) { return c < count ? value : 0; });
+    if (plan_.folded && shape_.taps % 2 == 1 && tap_ == 1)
+      change_each(values,
+                  [&](float value, int, int) { return shared_weight<T>(value, step_ == 1); });
+
+    // Folded, rows r and r + 8 of each 16 are one channel: they end up in the same thread.
+    const auto [channel_tile, within] = job_.tile_rows.divide(row_);
+    const int block = (channel_tile * plan_.depth_steps + plane_ / 2) * shape_.products + product_;
+    packed += ((block * plan_.steps + step_) * 2 + plane_ % 2) * plan_.weight_plane_chunks +
+              (plan_.folded ? within / 8 * 16 + half_ * 8 + within % 8 : within);
 #pragma unroll
-  for (int row = 0; row < rows; ++row) {
-    packed[row] = make_chunk<T>([&](int c) { return values[row][c]; });
+    for (int row = 0; row < rows; ++row) {
+      packed[row] = make_chunk<T>([&](int c) { return values[row][c]; });
+    }
   }
+
+ private:
+  const plan::ConvShape& shape_;
+  const plan::ConvPlan& plan_;
+  const PackJob& job_;
+  int product_;
+  int plane_;
+  plan::Channels in_channels_{0};
+  int row_;
+  int step_;
+  int half_;
+  int tap_;
+};
+
+template <class T, bool Split>
+__device__ void pack_item(const plan::ConvShape& shape, const plan::ConvPlan& plan,
+                          const PackJob& job, int index, Words* packed) {
+  const PackItem<T> item(shape, plan, job, index);
+  typename PackItem<T>::Values values;
+  item.load(values);
+  item.template store<Split>(values, packed);
 }
 
 }  // namespace atrous::cuda

@@ -6,6 +6,7 @@
 #include <bit>
 
 #include "atrous/atrous.hpp"
+#include "cuda/common/compact_range.cuh"
 #include "cuda/common/pack_weights.cuh"
 #include "cuda/common/statistics.cuh"
 #include "norm_math.hpp"
@@ -22,7 +23,8 @@ struct NormJob {
   MutableArray running_var;
   const std::int64_t* batches_tracked = nullptr;  // Only for a cumulative average.
   double momentum = 0;
-  PartialMoments batch;  // Only with batch statistics.
+  PartialMoments batch;                  // Only with batch statistics.
+  ChannelNorm* compact_table = nullptr;  // The same norms, scaled for fp16.
 };
 
 __device__ inline void update_running_statistics(const NormJob& job, int channel, Moments running,
@@ -55,17 +57,20 @@ struct Preparation {
         packed_weights(packed),
         norm_lanes(static_cast<int>(
             std::bit_floor(std::clamp(static_cast<unsigned>(norm.batch.parts) / 8, 1U, 32U)))),
-        norm_items(round_up(
-            round_up(shape.in_channels, plan::depth_channels(shape.element_bytes)) * norm_lanes,
-            32)) {}
+        norm_items(
+            norm.table == nullptr && !plan.resident
+                ? 0
+                : round_up(round_up(shape.in_channels, plan::depth_channels(plan.operand_bytes)) *
+                               norm_lanes,
+                           32)) {}
 };
 
 /// Safe while the previous kernel still runs, as the L2 cache is coherent.
 __device__ inline void prefetch_parameters(const Preparation& work, int thread) {
   const auto prefetch = [&](Array array, std::int64_t count) {
     const std::int64_t byte = std::int64_t{thread} * plan::line_bytes;
-    if (array.data == nullptr || byte >= count * size_of(array.type)) return;
-    ptx::prefetch_to_l2(static_cast<const std::byte*>(array.data) + byte);
+    ptx::prefetch_to_l2_if(array.data != nullptr && byte < count * size_of(array.type),
+                           reinterpret_cast<std::uintptr_t>(array.data) + byte);
   };
   const int channels = work.shape.in_channels;
   prefetch(work.pack.weight, std::int64_t{channels} * work.shape.out_channels * work.shape.taps);
@@ -100,10 +105,38 @@ __device__ inline ChannelNorm prepare_norm(const Preparation& work, int item, bo
       make_channel_norm(moments.mean, moments.variance, job.eps, gamma.get(), beta.get());
   if (records && item == place * lanes) {
     job.table[channel] = norm;
+    if (job.compact_table != nullptr) {
+      const float scale = power_of_two(-input_unit_exponent(gamma.get(), beta.get()));
+      job.compact_table[channel] = {norm.mean, norm.scale * scale, norm.shift * scale};
+    }
     if (job.batch.count > 0)
       update_running_statistics(job, channel, {mean.get(), variance.get()}, moments);
   }
   return norm;
+}
+
+/// The statistics kernel lets the next one start only once all before it have ended. So after it,
+/// packing need not wait.
+__device__ inline void await_parameters(const NormJob& norm) {
+  if (norm.batch.sums == nullptr) ptx::await_previous_kernel();
+}
+
+/// Items of the norm or the weights, one to a thread.
+template <class T, bool Split>
+__device__ void prepare_item(const Preparation& work, int thread) {
+  if (const int item = thread - work.norm_items; item < 0) {
+    ptx::await_previous_kernel();
+    prepare_norm(work, thread, true);
+  } else if (item < work.pack.items) {
+    pack_item<T, Split>(work.shape, work.plan, work.pack, item, work.packed_weights);
+  }
+}
+
+/// Unused shared memory stops the blocks crowding onto the first multiprocessors to fall idle.
+template <class Arch>
+Grid spread_grid(int blocks, int threads, const plan::Machine& machine) {
+  const int sharing = ceil_div(blocks, machine.multiprocessors);
+  return {blocks, threads, Arch::is_hopper ? machine.shared_bytes / sharing * 7 / 8 : 0};
 }
 
 inline constexpr int prepare_threads = 128;
@@ -114,22 +147,15 @@ __global__ void __launch_bounds__(prepare_threads)
   const auto thread = static_cast<int>(blockIdx.x * prepare_threads + threadIdx.x);
   prefetch_parameters(work, thread);
   ptx::release_next_kernel();
-  ptx::await_previous_kernel();
-  if (const int item = thread - work.norm_items; item < 0) {
-    prepare_norm(work, thread, true);
-  } else if (item < work.pack.items) {
-    pack_item<T, Split>(work.shape, work.plan, work.pack, item, work.packed_weights);
-  }
+  await_parameters(work.norm);
+  prepare_item<T, Split>(work, thread);
 }
 
 template <class Arch, class T, bool Split>
 void launch_prepare(const Preparation& work, const plan::Machine& machine, const Context& context) {
   const int blocks = ceil_div(work.norm_items + work.pack.items, prepare_threads);
-  // Unused shared memory stops the blocks crowding onto the first multiprocessors to fall idle.
-  const int sharing = ceil_div(blocks, machine.multiprocessors);
-  const int spacer_bytes = Arch::is_hopper ? machine.shared_bytes / sharing * 7 / 8 : 0;
-  launch<Arch, prepare_kernel<Arch, T, Split>>({blocks, prepare_threads, spacer_bytes}, context,
-                                               work);
+  launch<Arch, prepare_kernel<Arch, T, Split>>(spread_grid<Arch>(blocks, prepare_threads, machine),
+                                               context, work);
 }
 
 }  // namespace atrous::cuda

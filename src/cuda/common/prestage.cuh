@@ -37,7 +37,7 @@ struct PrestageParams {
 };
 
 inline constexpr int prestage_warps = 8;
-inline constexpr int prestage_warp_bytes = plan::plane_bytes(2, plan::prestaged_part_chunks);
+inline constexpr int prestage_warp_bytes = plan::plane_bytes(2, 2, plan::prestaged_part_chunks);
 
 /// A warp stages one part of one plane or band.
 template <class Arch, class T>

@@ -38,12 +38,12 @@ class ResultBuffer {
     return base_ + ((slice & (2 * held_pieces_ - 1)) * 4 + row) * pitch;
   }
 
-  /// The stash follows the results. Each lane has `lines` chunks and two words of each slice.
+  /// The stash follows the results. Each lane has `lines` chunks and a word of each slice.
   __device__ SharedAddress stashed_chunk(unsigned slice, unsigned lane, int i) const {
     return stash_of(slice) + (i * 32 + lane) * plan::chunk_bytes;
   }
-  __device__ SharedAddress stashed_word(unsigned slice, unsigned lane, int i) const {
-    return stash_of(slice) + 4 * piece_bytes + (i * 32 + lane) * 4;
+  __device__ SharedAddress stashed_word(unsigned slice, unsigned lane) const {
+    return stash_of(slice) + 4 * piece_bytes + lane * 4;
   }
 
  private:

@@ -23,7 +23,20 @@ class Ring {
       if (slot == 0) ptx::barrier_init(prepared_barrier(), plan::consumer_warps);
       ptx::fence_async_proxy();
     }
-    __syncthreads();
+    ptx::sync_threads(0, ring_threads);
+  }
+
+  /// Called by the whole block when done. Returns whether all succeeded, and if not, makes way for
+  /// another ring.
+  __device__ bool conclude(bool has_succeeded) const {
+    ptx::fence_async_proxy();
+    if (ptx::sync_and_agree(0, ring_threads, has_succeeded)) return true;
+    if (const int slot = static_cast<int>(threadIdx.x); slot < slots_) {
+      ptx::barrier_retire(full_barrier(slot));
+      ptx::barrier_retire(empty_barrier(slot));
+      if (slot == 0) ptx::barrier_retire(prepared_barrier());
+    }
+    return false;
   }
 
   /// By at most a whole ring.
@@ -35,6 +48,7 @@ class Ring {
     }
   }
 
+  __device__ int slot() const { return slot_; }
   __device__ SharedAddress data() const { return data(slot_); }
   __device__ SharedAddress end() const { return data(slots_); }
   __device__ SharedAddress full_barrier() const { return full_barrier(slot_); }

@@ -12,9 +12,9 @@ struct Prologue {
   float slope = 1;
 };
 
-template <class T>
+template <class T, class Operand = T>
 __device__ void request_plane(const Window<T>& window, Channels channels, SharedAddress plane) {
-  window.template request<chunk_elements<T>>(channels, plane);
+  window.template request<chunk_elements<Operand>>(channels, plane);
 }
 
 /// A plane's norms can travel in its lead, which is not written until they have been read.
@@ -22,10 +22,10 @@ __device__ inline SharedAddress lead_of(SharedAddress plane) {
   return plane - plan::plane_lead_bytes;
 }
 
-template <class T>
+template <class Operand>
 __device__ void request_norms(const Prologue& prologue, Channels channels, int channel_count,
                               SharedAddress plane) {
-  if (lane_index() >= chunk_elements<T>) return;
+  if (lane_index() >= chunk_elements<Operand>) return;
   const SharedAddress to = lead_of(plane) + lane_index() * plan::chunk_bytes;
   const int channel = channels.at(lane_index());
   if (prologue.norm != nullptr && channel < channel_count) {
@@ -42,10 +42,18 @@ __device__ Normalizer<T> staged_norm(SharedAddress norms, int channel) {
 
 enum class Transform : std::uint8_t { copy, relu, leaky };
 
+template <class T, Transform Kind>
+__device__ std::uint32_t activate_pair(float low, float high, float slope) {
+  if (Kind == Transform::relu) return ptx::pack<T, true>(low, high);
+  return ptx::pack<T>(leaky(low, slope), leaky(high, slope));
+}
+
 /// 16-bit types: a lane holds pairs of positions of one channel, and the store undoes its shift.
 template <class T, bool AsMatrices>
 class PairTransposer {
  public:
+  static constexpr int batch = 4;
+
   __device__ PairTransposer(const Window<T>& window, Channels channels, SharedAddress norms)
       : normalize_(staged_norm<T>(norms, lane_index() / 4)) {
 #pragma unroll
@@ -77,10 +85,9 @@ class PairTransposer {
   __device__ void write(SharedAddress at, Words pairs, float slope) const {
 #pragma unroll
     for (std::uint32_t& pair : pairs.at) {
-      const float low = normalize_(element_of<T>(pair, 0));
-      const float high = normalize_(element_of<T>(pair, 1));
-      if (Kind == Transform::relu) pair = ptx::pack<T, true>(low, high);
-      if (Kind == Transform::leaky) pair = ptx::pack<T>(leaky(low, slope), leaky(high, slope));
+      if (Kind == Transform::copy) continue;
+      pair = activate_pair<T, Kind>(normalize_(element_of<T>(pair, 0)),
+                                    normalize_(element_of<T>(pair, 1)), slope);
     }
     if constexpr (AsMatrices) {
       ptx::store_matrices<true>(at + write_, pairs);
@@ -107,6 +114,8 @@ class PairTransposer {
 template <bool Split>
 class WordTransposer {
  public:
+  static constexpr int batch = 4;
+
   __device__ WordTransposer(const Window<float>& window, Channels channels, SharedAddress norms,
                             Part part, int skew)
       : part_(part), write_(lane_index() * plan::chunk_bytes - skew) {
@@ -152,27 +161,27 @@ class WordTransposer {
 /// Upwards, because a block's raw data is read before or with the writes that cover it. Reads may
 /// run past the plane, but nothing comes of them.
 template <Transform Kind, class Transposer>
-__device__ void transpose_blocks(const Transposer& transposer, SharedAddress plane, int block,
-                                 int end_block, float slope) {
-  constexpr int batch = 4;
-  Words raw[batch];
-  SharedAddress at = plane + block * plan::block_bytes;
+__device__ void transpose_blocks(const Transposer& transposer, SharedAddress at, int blocks,
+                                 float slope) {
+  constexpr int batch = Transposer::batch;
+  decltype(transposer.read(at, 0)) raw[batch];
+  constexpr int step = plan::block_bytes;
 #pragma unroll
-  for (int b = 0; b < batch; ++b) raw[b] = transposer.read(at + b * plan::block_bytes, b);
+  for (int b = 0; b < batch; ++b) raw[b] = transposer.read(at + b * step, b);
 #pragma unroll 1
-  for (; block + batch < end_block; block += batch, at += batch * plan::block_bytes) {
+  for (; blocks > batch; blocks -= batch, at += batch * step) {
     __syncwarp();
 #pragma unroll
     for (int b = 0; b < batch; ++b) {
-      transposer.template write<Kind>(at + b * plan::block_bytes, raw[b], slope);
-      raw[b] = transposer.read(at + (b + batch) * plan::block_bytes, b);
+      transposer.template write<Kind>(at + b * step, raw[b], slope);
+      raw[b] = transposer.read(at + (b + batch) * step, b);
     }
   }
   __syncwarp();
 #pragma unroll
   for (int b = 0; b < batch; ++b) {
-    if (b > 0 && block + b >= end_block) break;
-    transposer.template write<Kind>(at + b * plan::block_bytes, raw[b], slope);
+    if (b > 0 && b >= blocks) break;
+    transposer.template write<Kind>(at + b * step, raw[b], slope);
   }
 }
 
@@ -180,13 +189,14 @@ template <class T, class Transposer>
 __device__ void transpose_plane(const Transposer& transposer, const Window<T>& window,
                                 const Prologue& prologue, SharedAddress plane) {
   const int begin = window.begin >> 6 << 1;  // Even, as a raw group may span two blocks.
-  const int end = (window.end + transposer.reach() + 31) >> 5;
+  const int blocks = ((window.end + transposer.reach() + 31) >> 5) - begin;
+  const SharedAddress first = plane + begin * plan::block_bytes;
   if (prologue.slope == 0) {
-    transpose_blocks<Transform::relu>(transposer, plane, begin, end, 0);
+    transpose_blocks<Transform::relu>(transposer, first, blocks, 0);
   } else if (prologue.slope != 1 || prologue.norm != nullptr) {
-    transpose_blocks<Transform::leaky>(transposer, plane, begin, end, prologue.slope);
+    transpose_blocks<Transform::leaky>(transposer, first, blocks, prologue.slope);
   } else {
-    transpose_blocks<Transform::copy>(transposer, plane, begin, end, 1);
+    transpose_blocks<Transform::copy>(transposer, first, blocks, 1);
   }
 }
 
@@ -195,6 +205,15 @@ __device__ inline void zero_rows(SharedAddress plane, int begin, int end) {
   for (int row = begin + lane_index(); row < end; row += 32) {
     ptx::store_shared_chunk(plane + row * plan::chunk_bytes, {});
   }
+}
+
+/// The padding comes after the activation.
+template <class T>
+__device__ void pad_plane(const Window<T>& window, SharedAddress plane) {
+  if (window.begin == 0 && window.end == window.rows) return;
+  __syncwarp();
+  zero_rows(plane, 0, window.begin);
+  zero_rows(plane, window.end, window.rows);
 }
 
 /// The whole warp's copies must have landed. An fp32 plane can end up `skew` bytes early.
@@ -211,11 +230,7 @@ __device__ void finish_plane(const Window<T>& window, const Prologue& prologue, 
   } else {
     transpose_plane(PairTransposer<T, false>(window, channels, norms), window, prologue, plane);
   }
-  if (window.begin > 0 || window.end < window.rows) {  // The padding comes after the activation.
-    __syncwarp();
-    zero_rows(plane - skew, 0, window.begin);
-    zero_rows(plane - skew, window.end, window.rows);
-  }
+  pad_plane(window, plane - skew);
 }
 
 }  // namespace atrous::cuda

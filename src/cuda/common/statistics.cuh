@@ -75,7 +75,7 @@ __device__ void add_segment(const T* row, const Segment<T>& segment, double2& to
   Words chunks[statistics_lane_chunks];
 #pragma unroll
   for (int i = 0; i < statistics_lane_chunks; ++i) {
-    if (segment.has_chunk(i)) chunks[i] = *reinterpret_cast<const Words*>(row + segment.chunk(i));
+    if (segment.has_chunk(i)) chunks[i] = ptx::load_streaming(row + segment.chunk(i));
   }
   if (segment.has_edge()) {
     const double value = element_of<T>(load_bits(row + segment.edge()), 0);
@@ -112,7 +112,7 @@ template <class Arch, class T>
 __global__ void __launch_bounds__(32 * statistics_warps, 4)
     statistics_kernel(const __grid_constant__ StatisticsParams params) {
   ptx::await_previous_kernel();
-  ptx::release_next_kernel();
+  ptx::release_next_kernel();  // In this order: see await_parameters.
   if (blockIdx.x == 0 && threadIdx.x == 0 && params.batches_tracked != nullptr) {
     ++*params.batches_tracked;
   }

@@ -4,20 +4,30 @@
 
 namespace atrous::cuda {
 
-/// Sets each of this lane's first `Groups` rows to its own value.
-template <int Fragments, int Count, int Groups>
-__device__ void start_rows(float (&sums)[Fragments][Count], const float (&values)[Groups]) {
+/// Applies `change` to this lane's first `Groups` rows.
+template <int Groups, int Fragments, int Count, class Change>
+__device__ void change_rows(float (&sums)[Fragments][Count], Change change) {
 #pragma unroll
   for (int i = 0; i < Fragments * Count; ++i) {
-    if (const int group = i / Count * 2 + i / 2 % 2; group < Groups)
-      sums[i / Count][i % Count] = values[group];
+    float& sum = sums[i / Count][i % Count];
+    if (const int group = i / Count * 2 + i / 2 % 2; group < Groups) sum = change(sum, group);
   }
 }
 
 template <int Fragments, int Count>
 __device__ void zero(float (&sums)[Fragments][Count]) {
-  const float zeros[2 * Fragments] = {};
-  start_rows(sums, zeros);
+  change_rows<2 * Fragments>(sums, [](float, int) { return 0.F; });
+}
+
+/// Whether all operands were finite. One that is not spoils a whole row or column, so this reads
+/// one of each.
+template <int Count>
+__device__ bool had_finite_operands(const float (&sums)[1][Count]) {
+  float zeros[4] = {sums[0][2] * 0};
+#pragma unroll
+  for (int i = 0; i < Count / 2; ++i)
+    zeros[i % 4] = fmaf(sums[0][i / 2 * 4 + i % 2], 0, zeros[i % 4]);
+  return zeros[0] + zeros[1] + (zeros[2] + zeros[3]) == 0;
 }
 
 /// Tensor cores truncate as they accumulate. For fp32 accuracy, each stage starts from zero and its

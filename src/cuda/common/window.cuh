@@ -20,14 +20,15 @@ struct Source {
   int swizzle_shift;
   int dealt_swizzle_shift;
 
-  Source(const Signal& signal, int element_size, int channel_count, std::int64_t row_length)
+  Source(const Signal& signal, int element_size, int operand_size, int channel_count,
+         std::int64_t row_length)
       : data(reinterpret_cast<std::uintptr_t>(signal.data)),
         sample_pitch(signal.batch_stride * element_size),
         pitch(signal.channel_stride * element_size),
         length(row_length),
         channels(channel_count),
         inner_channels(pitch < plan::chunk_bytes ? 0 : channels - 1),
-        order(element_size, channels, pitch),
+        order(operand_size, channels, pitch),
         swizzle_shift(plan::swizzle_shift(pitch)),
         dealt_swizzle_shift(plan::swizzle_shift(pitch * order.step())) {
     const auto bits = data | sample_pitch | pitch | length * element_size;
@@ -35,11 +36,11 @@ struct Source {
   }
 };
 
-inline Source input_source(const plan::ConvShape& shape, const Signal& signal) {
-  return {signal, shape.element_bytes, shape.in_channels, shape.in_length};
+inline Source input_source(const plan::ConvShape& shape, const Signal& signal, int operand_bytes) {
+  return {signal, shape.element_bytes, operand_bytes, shape.in_channels, shape.in_length};
 }
 inline Source output_source(const plan::ConvShape& shape, const Signal& signal) {
-  return {signal, shape.element_bytes, shape.out_channels, shape.out_length};
+  return {signal, shape.element_bytes, shape.element_bytes, shape.out_channels, shape.out_length};
 }
 
 /// `rows` consecutive positions of one sample, of which [begin, end) lie inside the tensor.
@@ -63,11 +64,14 @@ class Window {
                             ? source.channels
                             : source.inner_channels) {}
 
+  template <class Operand = T>
   __device__ Channels channels_of(int plane) const {
-    return sizeof(T) == 4 ? Channels{plane * chunk_elements<T>} : source_.order.channels_of(plane);
+    return sizeof(Operand) == 4 ? Channels{plane * chunk_elements<T>}
+                                : source_.order.channels_of(plane);
   }
+  __device__ bool has_channel(int channel) const { return channel < source_.channels; }
   __device__ bool is_empty(int first_channel) const {
-    return begin >= end || first_channel >= source_.channels;
+    return begin >= end || !has_channel(first_channel);
   }
 
   /// How many bytes into a cache line a channel's row 0 lies.
@@ -90,13 +94,14 @@ class Window {
                             chunk + line_offset(channels.at(index)) / plan::chunk_bytes);
   }
 
-  /// Hopper only. Asks the L2 cache for a channel's whole chunks.
+  __device__ std::uintptr_t address_of(int channel, int row) const {
+    return origin_ + static_cast<unsigned>(channel) * source_.pitch + row * element_bytes<T>;
+  }
+
+  /// Asks the L2 cache for a channel's first rows, a line to a lane.
   __device__ void prefetch(int channel) const {
-    constexpr std::uintptr_t mask = plan::chunk_bytes - 1;
-    const std::uintptr_t row = origin_ + static_cast<unsigned>(channel) * source_.pitch;
-    const std::uintptr_t from = (row + begin * sizeof(T) + mask) & ~mask;
-    const std::uintptr_t to = (row + end * sizeof(T)) & ~mask;
-    if (from < to && lane_index() == 0) ptx::prefetch_bulk(from, static_cast<int>(to - from));
+    const int row = begin + lane_index() * (line_bytes / element_bytes<T>);
+    ptx::prefetch_to_l2_if(row < end, address_of(channel, row));
   }
 
   /// Copies to plan::raw_offset, eight lanes to a cache line. A channel that the tensor lacks
@@ -112,8 +117,7 @@ class Window {
 #pragma unroll
     for (int q = 0; q < quads; ++q) {
       const int index = 4 * q + lane_index() / 8;
-      const std::uintptr_t start =
-          origin_ + skipped + static_cast<unsigned>(channels.at(index)) * source_.pitch;
+      const std::uintptr_t start = address_of(channels.at(index), begin);
       const int lane_offset = lane_index() % 8 * plan::chunk_bytes;
       const int into = static_cast<int>(start % line_bytes);
       lines[q] = {(start & ~std::uintptr_t{line_bytes - 1}) | lane_offset,
@@ -121,11 +125,11 @@ class Window {
                       plan::raw_offset(Count, swizzle_shift(channels), index, lane_index() % 8),
                   into - lane_offset + bytes};
     }
-    if (channels.at(Count - 1) >= plain_channels_) {
+
+    if (channels.at(Count - 1) >= plain_channels_) [[unlikely]] {
 #pragma unroll
       for (int q = 0; q < quads; ++q) {
-        copy_with_care(lines[q], bytes, stride,
-                       channels.at(4 * q + lane_index() / 8) < source_.channels);
+        copy_with_care(lines[q], bytes, stride, has_channel(channels.at(4 * q + lane_index() / 8)));
       }
       return;
     }

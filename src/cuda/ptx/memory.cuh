@@ -23,13 +23,6 @@ __device__ inline std::uintptr_t opaque(std::uintptr_t value) {
   return value;
 }
 
-/// What follows from this is worked out again each time, and so holds no registers in between.
-__device__ inline unsigned fresh_lane_index() {
-  unsigned lane;
-  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
-  return lane;
-}
-
 __device__ inline void copy_async(SharedAddress to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
@@ -66,12 +59,9 @@ __device__ inline void copy_bulk(SharedAddress to, const void* from, int bytes,
       : "memory");
 }
 
-__device__ inline void prefetch_bulk(std::uintptr_t from, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
-
-__device__ inline void prefetch_to_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+__device__ inline void prefetch_to_l2_if(bool condition, std::uintptr_t address) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %1, 0; @p prefetch.global.L2 [%0];}" ::"l"(address),
+               "r"(int{condition}));
 }
 
 __device__ inline void load_cached_if(bool condition, std::uintptr_t from, Words& w) {
@@ -97,7 +87,25 @@ __device__ void load_global_if(bool condition, std::uintptr_t from, std::uint32_
   }
 }
 
-// These two stream: they leave the L2 cache to data that is still to be read.
+template <int Bytes>
+__device__ void store_global_if(bool condition, std::uintptr_t to, std::uint32_t word) {
+  if constexpr (Bytes == 2) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.cs.u16 [%0], %1;}" ::"l"(to),
+                 "r"(word), "r"(int{condition})
+                 : "memory");
+  } else {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.cs.b32 [%0], %1;}" ::"l"(to),
+                 "r"(word), "r"(int{condition})
+                 : "memory");
+  }
+}
+
+// These stream: they leave the L2 cache to data that is still to be read.
+
+__device__ inline Words load_streaming(const void* from) {
+  const uint4 words = __ldcs(static_cast<const uint4*>(from));
+  return {{words.x, words.y, words.z, words.w}};
+}
 
 __device__ inline void load_global_if(bool condition, std::uintptr_t from, Words& w) {
   asm volatile(
@@ -125,6 +133,21 @@ __device__ std::uint32_t load_shared(SharedAddress from) {
     asm volatile("ld.shared.b32 %0, [%1];" : "=r"(value) : "r"(from) : "memory");
   }
   return value;
+}
+
+template <int Bytes>
+__device__ void load_shared_if(bool condition, SharedAddress from, std::uint32_t& word) {
+  if constexpr (Bytes == 2) {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.shared.u16 %0, [%1];}"
+                 : "+r"(word)
+                 : "r"(from), "r"(int{condition})
+                 : "memory");
+  } else {
+    asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p ld.shared.b32 %0, [%1];}"
+                 : "+r"(word)
+                 : "r"(from), "r"(int{condition})
+                 : "memory");
+  }
 }
 
 template <int Bytes>

@@ -11,6 +11,10 @@ __device__ inline void barrier_init(SharedAddress barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
+__device__ inline void barrier_retire(SharedAddress barrier) {
+  asm volatile("mbarrier.inval.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 /// One arrival for the whole warp, after all its lanes' accesses.
 __device__ inline void barrier_arrive(SharedAddress barrier) {
   __syncwarp();
@@ -46,6 +50,16 @@ __device__ inline void barrier_wait(SharedAddress barrier, int parity) {
 /// A numbered barrier for some of a block's warps.
 __device__ inline void sync_threads(int barrier, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+}
+/// Returns whether the condition holds in all threads.
+__device__ inline bool sync_and_agree(int barrier, int threads, bool condition) {
+  int all;
+  asm volatile(
+      "{.reg .pred p; setp.ne.b32 p, %3, 0; bar.red.and.pred p, %1, %2, p; selp.b32 %0, 1, 0, p;}"
+      : "=r"(all)
+      : "r"(barrier), "r"(threads), "r"(int{condition})
+      : "memory");
+  return all != 0;
 }
 __device__ inline void arrive_threads(int barrier, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");

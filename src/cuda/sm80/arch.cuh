@@ -20,6 +20,10 @@ struct Arch {
     }
   }
 
+  __device__ static void await_turn(int /*worker*/) {}
+  __device__ static void end_turn(int /*worker*/) {}
+  __device__ static void begin_turns(int /*warp*/) {}
+
   struct Waits {
     __device__ static void await_all_but_last() {}
     template <class Sums>
@@ -57,17 +61,14 @@ struct Arch {
     static constexpr int fragments = 2;
     static constexpr int narrow_columns = 0;
 
-    __device__ static void await_turn(int /*worker*/) {}
-    __device__ static void end_turn(int /*worker*/) {}
-
     /// An operand is the address that this lane reads. Adding `row_step` moves it on by a chunk.
     static constexpr int row_step = plan::chunk_bytes;
     __device__ static unsigned weights_operand(SharedAddress address, int plane_bytes) {
-      const unsigned lane = ptx::fresh_lane_index();
+      const unsigned lane = lane_index();
       return address + lane % 16 * plan::chunk_bytes + lane / 16 * plane_bytes;
     }
     __device__ static unsigned input_operand(SharedAddress address, int plane_bytes) {
-      return lane_columns(ptx::fresh_lane_index(), address, plane_bytes, 8 * plan::chunk_bytes);
+      return lane_columns(lane_index(), address, plane_bytes, 8 * plan::chunk_bytes);
     }
 
     template <bool Narrow>

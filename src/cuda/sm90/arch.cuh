@@ -23,6 +23,13 @@ struct Arch {
     if (lane_index() == 0) ptx::copy_bulk(to, from, bytes, full_barrier);
   }
 
+  /// Left alone, the two warpgroups fall into step, and the tensor cores idle while both finish.
+  __device__ static void await_turn(int worker) { ptx::sync_threads(2 + worker, consumer_threads); }
+  __device__ static void end_turn(int worker) { ptx::arrive_threads(3 - worker, consumer_threads); }
+  __device__ static void begin_turns(int warp) {
+    if (warp >= 4) end_turn(1);
+  }
+
   struct Waits {
     __device__ static void await_all_but_last() { ptx::wgmma_wait<1>(); }
 
@@ -44,21 +51,13 @@ struct Arch {
     /// two. A narrow tile needs only the first.
     static constexpr int narrow_columns = Columns == 256 ? 128 : 0;
 
-    /// Left alone, the two warpgroups fall into step, and the tensor cores idle while both finish.
-    __device__ static void await_turn(int worker) {
-      ptx::sync_threads(2 + worker, consumer_threads);
-    }
-    __device__ static void end_turn(int worker) {
-      ptx::arrive_threads(3 - worker, consumer_threads);
-    }
-
     /// An operand is half of a descriptor. Adding `row_step` moves it on by a chunk.
     static constexpr int row_step = 1;
     __device__ static unsigned weights_operand(SharedAddress address, int plane_bytes) {
       return ptx::matrix_start(address, plane_bytes);
     }
     __device__ static unsigned input_operand(SharedAddress address, int plane_bytes) {
-      return ptx::matrix_start(address, plane_bytes);
+      return weights_operand(address, plane_bytes);
     }
 
     template <bool Narrow>
