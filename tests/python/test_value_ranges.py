@@ -95,6 +95,16 @@ def test_gammas_and_weights_of_all_sizes(gpu_target, shape, decades):
 
 
 @each_shape
+@pytest.mark.parametrize("scale", [1e-12, 1])
+def test_lone_values_among_zeros(gpu_target, shape, scale):
+    for position in (0, 1, 2, 3, 4, 5, 1000, 1003, -2, -1):
+        layer = Layer(shape)
+        lone = layer.x[-1, :, position] * scale
+        layer.x.zero_()[-1, :, position] = lone
+        layer.check()
+
+
+@each_shape
 def test_vanishing_weights(gpu_target, shape):
     layer = Layer(shape)
     layer.weight[:, ::3] *= 1e-20

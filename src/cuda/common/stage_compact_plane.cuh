@@ -65,7 +65,7 @@ class CompactTransposer {
 };
 
 /// Whether each channel is all zeros, or has a value that dwarfs fp16's finest step. Four lanes
-/// read a channel, and their first values nearly always tell.
+/// read a channel.
 __device__ inline bool is_clear_of_underflow(const Window<float>& window, Channels channels,
                                              SharedAddress plane,
                                              const Normalizer<float>& normalize) {
@@ -74,18 +74,28 @@ __device__ inline bool is_clear_of_underflow(const Window<float>& window, Channe
     const unsigned lanes = __ballot_sync(all_lanes, condition);
     return (lanes | lanes >> 1 | lanes >> 2 | lanes >> 3) & all_channels;
   };
+  const auto magnitude = [&](std::uint32_t x) { return fabsf(normalize(__uint_as_float(x))); };
   const int index = lane_index() / 4;
-  const int shift = window.shift(channels.at(index));
+  const int begin = window.begin + window.shift(channels.at(index));
+  const int last = begin + (window.end - window.begin) - 1;
   const bool is_dead =
       !window.has_channel(channels.at(index)) || (normalize.scale == 0 && normalize.shift == 0);
-  float peak = is_dead ? least_compact_peak : 0;
-#pragma unroll 1
-  for (int row = window.begin; row < window.end; row += 4) {
-    const int place = min(row + lane_index() % 4, window.end - 1) + shift;
-    const std::uint32_t x = ptx::load_shared<4>(
-        plane + window.raw_offset(channels, index, place >> 2) + (place & 3) * 4);
-    peak = fmaxf(peak, fabsf(normalize(__uint_as_float(x))));
-    if (channels_with(peak >= least_compact_peak) == all_channels) return true;
+
+  // The first values nearly always tell.
+  const int place = min(begin + lane_index() % 4, last);
+  const std::uint32_t first =
+      ptx::load_shared<4>(plane + window.raw_offset(channels, index, place >> 2) + (place & 3) * 4);
+  float peak = is_dead ? least_compact_peak : magnitude(first);
+  if (channels_with(peak >= least_compact_peak) == all_channels) return true;
+
+#pragma unroll 2
+  for (int done = 0; done < window.end - window.begin; done += 16) {
+    const int chunk = min(((begin + done) >> 2) + 1 + lane_index() % 4, last >> 2);
+    const Words x = ptx::load_shared_chunk(plane + window.raw_offset(channels, index, chunk));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (4 * chunk + i >= begin && 4 * chunk + i <= last) peak = fmaxf(peak, magnitude(x.at[i]));
+    }
   }
   return channels_with(peak > 0) == channels_with(peak >= least_compact_peak);
 }
