@@ -123,11 +123,6 @@ __device__ std::uint32_t load_bits(const T* from) {
   return *reinterpret_cast<const BitsOf<T>*>(from);
 }
 
-template <class T>
-__device__ void store_bits(T* to, std::uint32_t word) {
-  *reinterpret_cast<BitsOf<T>*>(to) = static_cast<BitsOf<T>>(word);
-}
-
 /// Loads a chunk from an address that need not be aligned.
 template <class T>
 __device__ Words gather_chunk(const T* from) {

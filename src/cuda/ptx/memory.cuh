@@ -14,10 +14,6 @@ struct alignas(16) Words {
 
 /// The value, with its origin hidden from the compiler, which then neither works it out again nor
 /// takes its additions apart.
-__device__ inline int opaque(int value) {
-  asm("" : "+r"(value));
-  return value;
-}
 __device__ inline std::uintptr_t opaque(std::uintptr_t value) {
   asm("" : "+l"(value));
   return value;
