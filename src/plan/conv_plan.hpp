@@ -30,22 +30,27 @@ struct ConvChoice {
   /// dilation apart, which costs that many columns.
   bool folded = false;
   int step_groups = 1;
-  /// Each block packs all the weights itself and keeps them, which saves a launch.
+  /// Each block keeps all the weights. Otherwise they come with every stage.
   bool resident = false;
+  /// It also packs them and works out the norm itself, which saves a launch.
+  bool self_prepared = false;
   Buffering buffering = Buffering::whole;
   /// fp32 operands are scaled and multiplied as fp16, which has tf32's precision at twice its rate.
   /// A block whose values do not fit starts again with `fallback_plan`.
   bool compact = false;
+  /// A block takes a run of neighbouring tiles. Otherwise the blocks take tiles in turn.
+  bool in_runs = false;
+  /// In a run, each compact stage has a slot of its own, which keeps the rows that the next tile
+  /// reads too.
+  bool slides = false;
+  /// Neighbouring workers share a few columns, so that ragged rows have loose ends only where they
+  /// start and end.
+  bool overlaps = false;
 };
 
-struct ConvPlan {
-  int columns;
-  int row_workers;
+struct ConvPlan : ConvChoice {
   int column_workers;
-  bool folded;
-  bool resident;
-  bool stashes;
-  bool compact;
+  bool stashes;  ///< Whether `buffering` is `stashed`.
   int operand_bytes;
 
   int tile_rows;      ///< Rows of weights.
@@ -58,12 +63,14 @@ struct ConvPlan {
   std::int64_t length_tiles;
   std::int64_t tiles;
   bool ends_short;  ///< A sample's last tile follows others, and is at most half as long.
+  int blocks;
+  int block_tiles;  ///< At most.
 
   int depth_steps;
   int steps;
   int steps_per_stage;
-  int step_groups;
   int window_rows;
+  int kept_rows;  ///< By a window that slides.
   /// A worker multiplies a stage in one turn, or in several if the epilogue has more slices to put
   /// between them.
   int steps_per_turn;
@@ -94,10 +101,10 @@ constexpr int conv_steps(const ConvShape& shape, bool folded) {
   return folded ? ceil_div(shape.taps, 2) : shape.taps;
 }
 
-/// Pairs of warps deal out their 16-bit channels in turn. Rows four apart are then equally aligned
-/// at any length, as fp32 ones are.
-constexpr int warp_channel_step(bool wgmma, int element_bytes) {
-  return wgmma && element_bytes == 2 ? 2 : 1;
+/// Where 16-bit rows lie an odd distance apart, pairs of warps deal out their channels in turn. A
+/// warp's rows are then equally aligned if four apart, as at any other distance.
+constexpr int warp_channel_step(const Machine& machine, std::int64_t pitch_bytes) {
+  return machine.wgmma && pitch_bytes % 4 != 0 ? 2 : 1;
 }
 
 /// The output channels of a warp's rows. `warp` counts down the rows of all channel tiles.
@@ -123,27 +130,31 @@ constexpr int useful_slots(int window_rows) {
 }
 
 constexpr void lay_out_shared_memory(const ConvShape& shape, const Machine& machine,
-                                     Buffering buffering, ConvPlan& plan) {
+                                     ConvPlan& plan) {
   const int element_bytes = shape.element_bytes;
   const int row_groups = warp_rows(plan) / 8;
   plan.pieces =
       row_groups * plan.columns * element_bytes / piece_bytes(element_bytes, plan.columns);
   plan.slices = 2 * plan.pieces - (warp_rows(plan) - plan.warp_channels) / 4;
-  plan.buffer_pieces = buffering == Buffering::half ? plan.pieces / 2 : plan.pieces;
-  plan.stashes = buffering == Buffering::stashed;
+  plan.buffer_pieces = plan.buffering == Buffering::half ? plan.pieces / 2 : plan.pieces;
+  plan.stashes = plan.buffering == Buffering::stashed;
   plan.buffer_bytes = plan.buffer_pieces * 8 * piece_pitch(element_bytes, plan.columns);
   if (plan.stashes)
     plan.buffer_bytes += 2 * plan.pieces * slice_stash_bytes(element_bytes, plan.columns);
 
   // The spare chunk spreads the packing threads' stores over the banks.
-  plan.weight_plane_chunks = plan.tile_rows + (plan.resident ? 1 : 0);
+  plan.weight_plane_chunks = plan.tile_rows + (plan.self_prepared ? 1 : 0);
   plan.step_weight_bytes = plan.weight_plane_chunks * depth_bytes;
-  plan.plane_bytes = plane_bytes(element_bytes, plan.operand_bytes, plan.window_rows);
+  const int new_rows =
+      plan.slides ? round_up(plan.window_rows - plan.kept_rows, block_rows) : plan.window_rows;
+  plan.plane_bytes =
+      plan.kept_rows * chunk_bytes + plane_bytes(element_bytes, plan.operand_bytes, new_rows);
   plan.slot_bytes = 2 * plan.plane_bytes;
   int fixed_bytes = consumer_warps * plan.buffer_bytes;
   if (plan.resident) {
     plan.norms_offset = fixed_bytes;
-    plan.weights_offset = fixed_bytes + round_up(shape.in_channels, 32) * chunk_bytes;
+    plan.weights_offset =
+        fixed_bytes + (plan.self_prepared ? round_up(shape.in_channels, 32) * chunk_bytes : 0);
     fixed_bytes = plan.weights_offset +
                   plan.depth_steps * shape.products * plan.steps * plan.step_weight_bytes;
   } else {
@@ -151,7 +162,7 @@ constexpr void lay_out_shared_memory(const ConvShape& shape, const Machine& mach
     plan.slot_bytes += plan.steps_per_stage * plan.step_weight_bytes;
   }
   fixed_bytes += barrier_bytes;
-  plan.slots = std::min(useful_slots(plan.window_rows),
+  plan.slots = std::min(plan.slides ? plan.depth_steps : useful_slots(plan.window_rows),
                         (machine.shared_bytes - fixed_bytes) / plan.slot_bytes);
   plan.shared_bytes = fixed_bytes + plan.slots * plan.slot_bytes;
 }
@@ -168,29 +179,36 @@ constexpr void divide_into_turns(const ConvShape& shape, const Machine& machine,
   }
 }
 
+constexpr void deal_out_tiles(const Machine& machine, ConvPlan& plan) {
+  // Even an empty batch has a norm to record. Plans with more tiles than an int holds are refused.
+  const auto tiles = static_cast<int>(std::clamp<std::int64_t>(plan.tiles, 1, 1 << 30));
+  plan.block_tiles = ceil_div(tiles, machine.multiprocessors);
+  plan.blocks =
+      plan.in_runs ? ceil_div(tiles, plan.block_tiles) : std::min(tiles, machine.multiprocessors);
+}
+
 constexpr ConvPlan make_conv_plan(const ConvShape& shape, const Machine& machine,
                                   const ConvChoice& choice) {
   ConvPlan plan{};
-  plan.columns = choice.columns;
-  plan.row_workers = choice.row_workers;
+  static_cast<ConvChoice&>(plan) = choice;
   plan.column_workers = (machine.wgmma ? 2 : consumer_warps) / choice.row_workers;
-  plan.folded = choice.folded;
-  plan.resident = choice.resident;
-  plan.compact = choice.compact;
   plan.operand_bytes = choice.compact ? 2 : shape.element_bytes;
 
   plan.tile_rows = choice.row_workers * (machine.wgmma ? 64 : 32);
   plan.channel_tiles = ceil_div(shape.out_channels, stacked_warps(plan) * warp_rows(plan));
   plan.warp_channels =
       round_up(ceil_div(shape.out_channels, plan.channel_tiles * stacked_warps(plan)), 4);
-  plan.channel_step = warp_channel_step(machine.wgmma, shape.element_bytes);
+  plan.channel_step = warp_channel_step(machine, shape.out_length * shape.element_bytes);
   plan.tile_channels = stacked_warps(plan) * plan.warp_channels;
-  plan.worker_length = choice.columns - (choice.folded ? round_up(shape.dilation, 8) : 0);
+  const int lost_columns = (choice.folded ? shape.dilation : 0) +
+                           (choice.overlaps ? overlap_columns(shape.element_bytes) : 0);
+  plan.worker_length = choice.columns - round_up(lost_columns, 8);
   plan.tile_length = plan.column_workers * plan.worker_length;
   plan.length_tiles = ceil_div(shape.out_length, plan.tile_length);
   plan.tiles = shape.batch * plan.length_tiles * plan.channel_tiles;
-  plan.ends_short =
-      plan.length_tiles > 1 && 2 * ((shape.out_length - 1) % plan.tile_length) < plan.tile_length;
+  plan.ends_short = !plan.in_runs && plan.length_tiles > 1 &&
+                    2 * ((shape.out_length - 1) % plan.tile_length) < plan.tile_length;
+  deal_out_tiles(machine, plan);
 
   plan.depth_steps = ceil_div(shape.in_channels, depth_channels(plan.operand_bytes));
   plan.steps = conv_steps(shape, choice.folded);
@@ -202,21 +220,27 @@ constexpr ConvPlan make_conv_plan(const ConvShape& shape, const Machine& machine
   const std::int64_t halo = std::int64_t{halo_taps} * shape.dilation;
   if (halo > machine.shared_bytes || plan.steps_per_stage > machine.shared_bytes) return plan;
   plan.window_rows = plan.tile_length - plan.worker_length + plan.columns + static_cast<int>(halo);
-  lay_out_shared_memory(shape, machine, choice.buffering, plan);
+  plan.kept_rows = plan.slides ? (plan.window_rows - plan.tile_length) / 8 * 8 : 0;
+  lay_out_shared_memory(shape, machine, plan);
   divide_into_turns(shape, machine, plan);
   return plan;
 }
 
-/// The same tiles with tf32 operands. Its slots are smaller, so it fits.
+/// The same tiles with tf32 operands.
 constexpr ConvPlan fallback_plan(const ConvShape& shape, const Machine& machine,
-                                 const ConvPlan& plan) {
-  const Buffering unstashed = plan.buffer_pieces < plan.pieces ? Buffering::half : Buffering::whole;
-  return make_conv_plan(shape, machine,
-                        {.columns = plan.columns,
-                         .row_workers = plan.row_workers,
-                         .folded = plan.folded,
-                         .step_groups = plan.step_groups,
-                         .buffering = plan.stashes ? Buffering::stashed : unstashed});
+                                 ConvChoice choice) {
+  choice.compact = choice.resident = choice.slides = false;
+  return make_conv_plan(shape, machine, choice);
+}
+
+/// Where the part of a window that starts at `row` ends. Raw fp32 input takes twice the room of
+/// compact operands, so a sliding plane is first filled in several parts.
+constexpr int end_of_part(const ConvPlan& plan, int row) {
+  if (row >= plan.kept_rows) return plan.window_rows;
+  const int raw_blocks =
+      (plan.plane_bytes - plane_lead_bytes - row * chunk_bytes) / (2 * block_bytes);
+  const int end = row + (raw_blocks - 1) * block_rows;
+  return end < plan.kept_rows ? end : plan.kept_rows;
 }
 
 /// How many pieces the epilogue cuts a channel's row of one sample into.

@@ -1,6 +1,8 @@
 // Lists the convolution's plans for a shape, and picks one by a cost model.
 #pragma once
 
+#include <array>
+#include <cstddef>
 #include <limits>
 
 #include "atrous/context.hpp"
@@ -18,19 +20,18 @@ constexpr float tile_bytes(const ConvShape& shape, const ConvPlan& plan) {
 /// What a consumer spends on finishing one tile.
 constexpr float finishing_cycles(const ConvShape& shape, const ConvPlan& plan) {
   const bool loads_addend = shape.addend != Addend::none && !plan.stashes;
-  return real(plan.slices) * real(270 + (shape.is_ragged() ? 160 : 0) +
-                                  (shape.is_gradient ? 1200 : 0) + (loads_addend ? 250 : 0));
+  const int for_raggedness = !shape.is_ragged() ? 0 : plan.overlaps ? 47 : 170;
+  return real(plan.slices) *
+         real(170 + for_raggedness + (shape.is_gradient ? 1200 : 0) + (loads_addend ? 330 : 0));
 }
 
 /// What it spends on starting a tile's sums, and on moving them to its buffer.
-constexpr float handover_cycles(const ConvShape& shape, const ConvPlan& plan) {
-  const float per_column = 7.8F + (plan.compact ? 5.1F : 0) + (plan.folded ? 2.5F : 0) +
-                           (shape.is_gradient && shape.is_ragged() ? 6.4F : 0);
-  return 76 + per_column * real(plan.columns);
+constexpr float handover_cycles(const ConvPlan& plan) {
+  return real(plan.columns) * (plan.folded ? 5.4F : 3.9F);
 }
 
 constexpr float tile_cycles(const ConvShape& shape, const Machine& machine, const ConvPlan& plan) {
-  const float rows = real(plan.window_rows) * (plan.compact ? 1.6F : 1);
+  const float rows = real(plan.window_rows);
   const float columns = real(plan.columns);
   const float steps = real(plan.steps) / real(plan.step_groups);
   const float stages = real(plan.depth_steps) * real(shape.products) * real(plan.step_groups);
@@ -41,29 +42,29 @@ constexpr float tile_cycles(const ConvShape& shape, const Machine& machine, cons
   const float operands =
       machine.wgmma ? columns / 2 + 32 * real(ceil_div(plan.columns, 192)) : 2 * columns;
   const float shared =
-      steps * (operands + (plan.resident ? 0 : real(plan.step_weight_bytes) / 128)) + 1.1F * rows;
-  const float refill = 2600 + 1.8F * rows;
+      steps * (operands + (plan.resident ? 0 : real(plan.step_weight_bytes) / 128)) + rows;
+  const float refill = 2600 + 1.4F * rows;
   const float stage = std::max({multiply, shared, refill / real(producer_teams(plan.slots)),
                                 (refill + multiply) / real(plan.slots)});
-  const float block = stages * stage + tile_bytes(shape, plan) * (plan.stashes ? 0.05F : 0.038F) +
-                      (plan.buffer_pieces < plan.pieces ? 0.36F * finishing : 0);
+  const float block = stages * stage + tile_bytes(shape, plan) * (plan.stashes ? 0.039F : 0.029F) +
+                      (plan.buffer_pieces < plan.pieces ? 0.31F * finishing : 0);
 
   // A consumer waits for its own matrix instructions, and does all else one thing at a time.
   const float consumer = stages * (machine.wgmma ? multiply / 2 : multiply) +
-                         280 * real(plan.turns) + finishing + handover_cycles(shape, plan);
-  return overlapped(block, consumer, 0.086F);
+                         360 * real(plan.turns) + finishing + handover_cycles(plan);
+  return overlapped(block, consumer, 0.19F);
 }
 
 constexpr float memory_cycles(const ConvShape& shape, const Machine& machine,
                               const ConvPlan& plan) {
   // The more a block moves before it reads its input again, the less of it is left in the L2 cache.
-  const float held = plan.stashes ? 0 : plan.buffer_pieces < plan.pieces ? 0.3F : 0.5F;
+  const float held = plan.stashes ? 0 : plan.buffer_pieces < plan.pieces ? 0.31F : 0.51F;
   const int row_bytes = depth_channels(plan.operand_bytes) * shape.element_bytes;
-  const float lag =
-      real(plan.slots) * real(plan.window_rows) * real(row_bytes) + held * tile_bytes(shape, plan);
+  const float lag = 0.36F * real(plan.slots) * real(plan.window_rows) * real(row_bytes) +
+                    held * tile_bytes(shape, plan);
   float outputs = shape.is_gradient ? 2 : 1;
   if (shape.addend == Addend::other) outputs += 1;
-  if (shape.addend == Addend::input) outputs += std::clamp((lag - 64e3F) / 130e3F, 0.F, 1.F);
+  if (shape.addend == Addend::input) outputs += std::clamp((lag - 38e3F) / 120e3F, 0.F, 1.F);
   const float channels = real(shape.in_channels) + outputs * real(shape.out_channels);
   return channels * real(shape.batch * shape.out_length * shape.element_bytes) /
          real(machine.multiprocessors) / 11;
@@ -71,49 +72,77 @@ constexpr float memory_cycles(const ConvShape& shape, const Machine& machine,
 
 constexpr float conv_cycles(const ConvShape& shape, const Machine& machine, const ConvPlan& plan) {
   const std::int64_t short_tiles = plan.ends_short ? shape.batch * plan.channel_tiles : 0;
-  const float waves = 0.77F * real(ceil_div(plan.tiles, machine.multiprocessors)) +
+  const float waves = 0.77F * real(plan.block_tiles) +
                       0.23F * real(ceil_div(plan.tiles - short_tiles, machine.multiprocessors));
   const float packing =
-      plan.resident ? 0.11F * real(packed_chunks(shape, plan) * chunk_bytes / shape.element_bytes)
-                    : 0;
+      plan.self_prepared
+          ? 0.26F * real(packed_chunks(shape, plan) * chunk_bytes / shape.element_bytes)
+          : 0;
   const float compute =
       packing + waves * tile_cycles(shape, machine, plan) + finishing_cycles(shape, plan);
-  const float launches = plan.resident ? 5200.F : plan.compact ? 11600.F : 8300.F;
-  return launches + overlapped(compute, memory_cycles(shape, machine, plan), 0.12F);
+  const float preparing = plan.self_prepared ? 0.F : plan.compact ? 10300.F : 3900.F;
+  const float start =
+      5200 + preparing * (shape.follows_statistics ? 0.37F : 1) + (plan.slides ? 2100.F : 0);
+  return start + overlapped(compute, memory_cycles(shape, machine, plan), 0.21F);
 }
 
-/// Smaller stages repeat the halo but give more slots, so this stops once there are enough.
+constexpr bool can_slide(const ConvShape& shape, const ConvPlan& plan) {
+  // A part of a plane writes up to 7 rows before its start, which must not be padding.
+  const bool pads_first_part = shape.pad_left + 16 <= end_of_part(plan, 0);
+  return plan.slots == plan.depth_steps && plan.slots <= max_slots && plan.step_groups == 1 &&
+         plan.channel_tiles == 1 && plan.tile_length >= slide_rows &&
+         plan.kept_rows >= slide_rows && pads_first_part;
+}
+
+constexpr bool can_run(const ConvShape& shape, const Machine& machine, const ConvPlan& plan) {
+  return plan.slots >= 2 && plan.buffer_pieces > 0 &&
+         (!plan.stashes || plan.turns >= 2 * plan.pieces) &&
+         (!plan.slides || can_slide(shape, plan)) &&
+         (!plan.compact || fallback_plan(shape, machine, plan).slots >= 2);
+}
+
+/// Sliding, and then ever smaller stages. These repeat the halo but give more slots, so this stops
+/// once there are enough.
 template <class Visit>
-constexpr void visit_step_groups(const ConvShape& shape, const Machine& machine, ConvChoice choice,
-                                 Visit& visit) {
-  const int steps = conv_steps(shape, choice.folded);
-  for (int& groups = choice.step_groups;; groups = std::min(steps, groups + 1 + groups / 4)) {
+constexpr void visit_stages(const ConvShape& shape, const Machine& machine, ConvChoice choice,
+                            Visit& visit) {
+  const auto offer = [&] {
     const ConvPlan plan = make_conv_plan(shape, machine, choice);
-    const bool can_buffer =
-        plan.buffer_pieces > 0 && (!plan.stashes || plan.turns >= 2 * plan.pieces);
-    if (plan.slots >= 2 && can_buffer) visit(plan);
-    if (plan.slots >= 3 || groups == steps) return;
-  }
+    if (can_run(shape, machine, plan)) visit(plan);
+    return plan.slots;
+  };
+  choice.in_runs = choice.slides = true;
+  if (choice.compact && std::int64_t{shape.taps - 1} * shape.dilation >= slide_rows) offer();
+  choice.in_runs = choice.slides = false;
+  const int steps = conv_steps(shape, choice.folded);
+  for (int& groups = choice.step_groups; offer() < 3 && groups < steps;)
+    groups = std::min(steps, groups + 1 + groups / 4);
 }
 
 template <class Visit>
 constexpr void visit_layouts(const ConvShape& shape, const Machine& machine, ConvChoice choice,
                              int rows, Visit& visit) {
-  const std::int64_t weight_bytes = std::int64_t{rows} * shape.in_channels * shape.element_bytes *
-                                    shape.products * conv_steps(shape, choice.folded);
+  const std::int64_t weight_bytes = std::int64_t{rows} * shape.in_channels *
+                                    (choice.compact ? 2 : shape.element_bytes) * shape.products *
+                                    conv_steps(shape, choice.folded);
+  // Compact plans need the room for raw input.
+  const bool is_small = weight_bytes <= machine.shared_bytes / 3;
   const bool may_reside =
-      !choice.compact && shape.out_channels <= rows && weight_bytes <= machine.shared_bytes / 3;
+      shape.out_channels <= rows &&
+      (is_small || (!choice.compact && weight_bytes <= machine.shared_bytes * 2 / 3));
+  const bool may_prepare = may_reside && is_small && !choice.compact;
   const bool may_stash = machine.wgmma && shape.addend != Addend::none &&
                          (shape.element_bytes == 4 || !shape.is_ragged());
-  for (const bool resident : {false, true}) {
-    for (const Buffering buffering : {Buffering::whole, Buffering::half, Buffering::stashed}) {
-      if (resident && !may_reside) continue;
-      if (buffering == Buffering::half && shape.element_bytes != 4) continue;
-      if (buffering == Buffering::stashed && !may_stash) continue;
-      choice.resident = resident;
-      choice.buffering = buffering;
-      visit_step_groups(shape, machine, choice, visit);
-    }
+  for (const Buffering buffering : {Buffering::whole, Buffering::half, Buffering::stashed}) {
+    if (buffering == Buffering::half && shape.element_bytes != 4) continue;
+    if (buffering == Buffering::stashed && !may_stash) continue;
+    choice.buffering = buffering;
+    choice.resident = choice.self_prepared = false;
+    visit_stages(shape, machine, choice, visit);
+    choice.resident = true;
+    if (may_reside) visit_stages(shape, machine, choice, visit);
+    choice.self_prepared = true;
+    if (may_prepare) visit_stages(shape, machine, choice, visit);
   }
 }
 
@@ -130,16 +159,22 @@ constexpr void for_each_conv_plan(const ConvShape& shape, const Machine& machine
   for (int columns = widest; columns >= narrowest; columns -= 64) {
     for (int rows = worker_rows; rows <= max_tile_rows; rows *= 2) {
       if (rows > worker_rows && shape.out_channels <= rows / 2) break;
-      ConvChoice choice{columns, rows / worker_rows, folded};
-      visit_layouts(shape, machine, choice, rows, visit);
-      choice.compact = true;
-      if (may_compact && columns >= min_compact_columns)
+      for (const bool overlaps : {false, true}) {
+        if (overlaps && !(machine.wgmma && shape.is_ragged())) break;
+        ConvChoice choice{.columns = columns,
+                          .row_workers = rows / worker_rows,
+                          .folded = folded,
+                          .overlaps = overlaps};
         visit_layouts(shape, machine, choice, rows, visit);
+        choice.compact = true;
+        if (may_compact && columns >= min_compact_columns)
+          visit_layouts(shape, machine, choice, rows, visit);
+      }
     }
   }
 }
 
-inline ConvPlan plan_conv(const ConvShape& shape, const Machine& machine) {
+inline ConvPlan choose_conv_plan(const ConvShape& shape, const Machine& machine) {
   const auto best =
       cheapest<ConvPlan>([&](auto visit) { for_each_conv_plan(shape, machine, visit); },
                          [&](const ConvPlan& plan) { return conv_cycles(shape, machine, plan); });
@@ -148,6 +183,23 @@ inline ConvPlan plan_conv(const ConvShape& shape, const Machine& machine) {
   if (best.tiles * best.column_workers > most) throw Error("the tensor is too large");
   if (packed_chunks(shape, best) > most / 2) throw Error("the weight is too large");
   return best;
+}
+
+/// Choosing can take longer than launching, so a thread remembers its last few dozen choices.
+inline ConvPlan plan_conv(const ConvShape& shape, const Machine& machine) {
+  struct Choice {
+    ConvShape shape;
+    Machine machine;
+    ConvPlan plan{};
+  };
+  thread_local std::array<Choice, 64> recent;
+  thread_local std::size_t count = 0;
+  for (const Choice& choice : recent) {
+    if (choice.shape == shape && choice.machine == machine) return choice.plan;
+  }
+  const ConvPlan plan = choose_conv_plan(shape, machine);
+  recent[count++ % recent.size()] = {shape, machine, plan};
+  return plan;
 }
 
 }  // namespace atrous::plan

@@ -80,6 +80,9 @@ class PlaneOrder {
 inline constexpr int block_rows = 32;
 inline constexpr int block_bytes = block_rows * chunk_bytes;
 
+/// A plane slides this many rows at a time.
+inline constexpr int slide_rows = 4 * block_rows;
+
 /// A misaligned channel starts up to 7 positions early, in rows that precede the plane.
 inline constexpr int plane_lead_bytes = 8 * chunk_bytes;
 
@@ -98,10 +101,13 @@ constexpr int piece_bytes(int element_bytes, int columns) {
   return columns * element_bytes / ceil_div(columns * element_bytes, 512);
 }
 
-/// The excess spreads the rows over the banks.
+/// The excess spreads the rows over the banks, and can repeat the next piece's first results.
 constexpr int piece_pitch(int element_bytes, int columns) {
   return piece_bytes(element_bytes, columns) + 8 * element_bytes;
 }
+
+/// With this many more results, a row's last chunk can be completed at any alignment.
+constexpr int overlap_columns(int element_bytes) { return element_bytes == 2 ? 7 : 3; }
 
 /// A stashed slice is 4 rows of a piece, and for their ragged ends a word to a lane.
 constexpr int slice_stash_bytes(int element_bytes, int columns) {

@@ -13,6 +13,8 @@ struct Machine {
   bool wgmma = false;
   int multiprocessors = 0;
   int shared_bytes = 0;
+
+  bool operator==(const Machine&) const = default;
 };
 
 /// For the cost models.
@@ -54,7 +56,10 @@ struct ConvShape {
   int products = 1;  ///< 3 for fp32 accuracy: operands are split into two tf32 parts.
   bool is_gradient = false;
   Addend addend = Addend::none;
-  bool has_known_range = false;  ///< A norm's parameters say how large each channel should be.
+  bool has_known_range = false;     ///< A norm's parameters say how large each channel should be.
+  bool follows_statistics = false;  ///< Packing is then hidden behind them.
+
+  bool operator==(const ConvShape&) const = default;
 
   /// Whether dense rows of the output end off 16-byte boundaries.
   [[nodiscard]] constexpr bool is_ragged() const { return out_length * element_bytes % 16 != 0; }

@@ -133,7 +133,10 @@ void expect_sound(const ConvShape& shape, const Machine& machine, const ConvPlan
   EXPECT_EQ(plan.slot_bytes % line_bytes, 0);
   EXPECT_GE(plan.length_tiles * plan.tile_length, shape.out_length);
   EXPECT_GE(plan.channel_tiles * plan.tile_channels, shape.out_channels);
-  EXPECT_LE(plan.worker_length + (plan.folded ? shape.dilation : 0), plan.columns);
+  const int overlap = plan.overlaps ? chunk_bytes / shape.element_bytes - 1 : 0;
+  EXPECT_LE(plan.worker_length + overlap + (plan.folded ? shape.dilation : 0), plan.columns);
+  EXPECT_LE(plan.blocks, machine.multiprocessors);
+  EXPECT_GE(std::int64_t{plan.blocks} * plan.block_tiles, plan.tiles);
   EXPECT_LE(packed_chunks(shape, plan), max_packed_chunks(shape, plan.operand_bytes));
   EXPECT_TRUE(!plan.resident || plan.channel_tiles == 1);
   EXPECT_TRUE(!plan.stashes || plan.turns >= 2 * plan.pieces) << "a turn for each slice";
@@ -170,30 +173,102 @@ TEST(ConvPlan, ACompactPlanFallsBackOnTheSameTiles) {
       expect_sound(shape, hopper, plan);
       expect_sound(shape, hopper, fallback);
       EXPECT_GE(fallback.slots, 2);
-      EXPECT_EQ(std::tuple(fallback.tile_length, fallback.tile_channels, fallback.compact,
-                           fallback.resident),
-                std::tuple(plan.tile_length, plan.tile_channels, false, false));
+      EXPECT_EQ(std::tuple(fallback.tile_length, fallback.tile_channels, fallback.blocks,
+                           fallback.in_runs, fallback.compact, fallback.resident),
+                std::tuple(plan.tile_length, plan.tile_channels, plan.blocks, plan.in_runs, false,
+                           false));
     });
   }
   EXPECT_GT(compact_plans, 100);
 }
 
+/// Batch, channels, length, taps and dilation, with equal padding.
+ConvShape layer_shape(const std::array<std::int64_t, 5>& sizes, DataType type = DataType::f32) {
+  const auto& [batch, channels, length, taps, dilation] = sizes;
+  const std::int64_t padding = (taps - 1) * dilation / 2;
+  ConvShape shape = forward_shape({.batch = batch,
+                                   .in_channels = channels,
+                                   .out_channels = channels,
+                                   .length = length,
+                                   .kernel_size = taps,
+                                   .dilation = dilation,
+                                   .pad_left = padding,
+                                   .pad_right = padding,
+                                   .type = type});
+  shape.has_known_range = true;
+  return shape;
+}
+
 // tests/python/test_value_ranges.py counts on these to reach the compact kernels.
 TEST(ConvPlan, LargeFloatLayersWithANormAreCompact) {
-  constexpr std::array<std::array<std::int64_t, 5>, 4> layers{
-      {{3, 256, 4096, 3, 16}, {4, 96, 6001, 9, 3}, {8, 32, 6000, 41, 5}, {2, 203, 5003, 7, 2}}};
-  for (const auto& [batch, channels, length, taps, dilation] : layers) {
-    ConvShape shape = forward_shape({.batch = batch,
-                                     .in_channels = channels,
-                                     .out_channels = channels,
-                                     .length = length,
-                                     .kernel_size = taps,
-                                     .dilation = dilation,
-                                     .pad_left = (taps - 1) * dilation});
-    EXPECT_FALSE(plan_conv(shape, hopper).compact);
-    shape.has_known_range = true;
-    EXPECT_TRUE(plan_conv(shape, hopper).compact) << channels << " channels";
+  for (ConvShape shape : {layer_shape({3, 256, 4096, 3, 16}), layer_shape({4, 96, 6001, 9, 3}),
+                          layer_shape({8, 32, 6000, 41, 5}), layer_shape({2, 203, 5003, 7, 2})}) {
+    EXPECT_TRUE(plan_conv(shape, hopper).compact) << shape.in_channels << " channels";
     EXPECT_FALSE(plan_conv(shape, ampere).compact);
+    shape.has_known_range = false;
+    EXPECT_FALSE(plan_conv(shape, hopper).compact);
+  }
+  ConvShape folded = layer_shape({8, 32, 6000, 41, 5});
+  folded.addend = Addend::other;
+  EXPECT_TRUE(plan_conv(folded, hopper).compact && plan_conv(folded, hopper).stashes);
+  const ConvPlan long_halo = plan_conv(layer_shape({10, 32, 15000, 41, 25}), hopper);
+  EXPECT_TRUE(long_halo.slides && long_halo.block_tiles > 1);
+}
+
+// tests/python/test_sweep.py counts on this.
+TEST(ConvPlan, WorkersOverlapOnRaggedRows) {
+  for (const DataType type : {DataType::f32, DataType::bf16}) {
+    for (const std::int64_t length : {2761, 2762, 2763, 2766, 2767, 2769, 2889, 2891}) {
+      ConvShape shape = layer_shape({8, 96, length, 5, 3}, type);
+      shape.addend = Addend::input;
+      shape.follows_statistics = true;
+      const ConvPlan plan = plan_conv(shape, hopper);
+      EXPECT_TRUE(plan.overlaps) << length;
+      EXPECT_EQ(plan.worker_length, 184) << length;
+    }
+  }
+}
+
+void expect_parts_fit(const ConvShape& shape, const ConvPlan& plan) {
+  bool has_kept_rows = false;
+  for (int row = 0; row < plan.window_rows; row = end_of_part(plan, row)) {
+    const int rows = end_of_part(plan, row) - row;
+    ASSERT_GT(rows, 0);
+    EXPECT_EQ(row * chunk_bytes % line_bytes, 0);
+    EXPECT_LE(row * chunk_bytes + plane_bytes(4, 2, rows), plan.plane_bytes);
+    EXPECT_TRUE(row == 0 || row - 7 >= shape.pad_left) << "the rows before it are rewritten";
+    has_kept_rows |= row == plan.kept_rows;
+  }
+  EXPECT_TRUE(has_kept_rows);
+}
+
+TEST(ConvPlan, ASlidingPlaneHoldsEachOfItsParts) {
+  int sliding_plans = 0;
+  for (const std::int64_t taps : {3, 11, 41}) {
+    for (std::int64_t dilation = 1; dilation < 600; dilation += 1 + dilation / 4) {
+      for (const std::int64_t channels : {24, 64, 100}) {
+        const ConvShape shape = layer_shape({9, channels, 7001, taps, dilation});
+        for_each_conv_plan(shape, hopper, [&](const ConvPlan& plan) {
+          if (!plan.slides) return;
+          ++sliding_plans;
+          expect_sound(shape, hopper, plan);
+          expect_parts_fit(shape, plan);
+          EXPECT_EQ(plan.slots, plan.depth_steps * plan.step_groups);
+          EXPECT_LE(plan.kept_rows + plan.tile_length, plan.window_rows);
+        });
+      }
+    }
+  }
+  EXPECT_GT(sliding_plans, 50);
+}
+
+TEST(ConvPlan, ARememberedOneIsTheChosenOne) {
+  const auto summary = [](const ConvPlan& plan) {
+    return std::tuple(plan.tiles, plan.blocks, plan.shared_bytes, plan.compact, plan.turns);
+  };
+  for (const ConvShape& shape : random_shapes()) {
+    for (const Machine& machine : {hopper, rtx, hopper, rtx})
+      EXPECT_EQ(summary(plan_conv(shape, machine)), summary(choose_conv_plan(shape, machine)));
   }
 }
 

@@ -91,12 +91,20 @@ def test_random_case_with_many_tiles(gpu_target, seed):
         (2, 128, 16384, 11, 5),
         (6, 512, 2114, 3, 64),
         (5, 96, 10001, 5, 3),
+        (64, 64, 2114, 3, 256),
         (5, 392, 2001, 3, 300),  # Prestaged on Hopper, with a short last round.
     ],
     ids=str,
 )
 def test_layer_of_a_real_network(gpu_target, shape, dtype, tf32):
     check(Case(*shape, dtype=dtype, tf32=tf32), gpu_target)
+
+
+@pytest.mark.parametrize("dtype", TYPES[:2], ids=type_name)
+@pytest.mark.parametrize("length", [2761, 2762, 2763, 2766, 2767, 2769, 2889, 2891])
+def test_rows_that_end_inside_an_overlap(gpu_target, length, dtype):
+    """tests/cpp/plan_test.cpp checks that Hopper's workers overlap at position 2760."""
+    check(Case(8, 96, length, kernel_size=5, dilation=3, dtype=dtype), gpu_target)
 
 
 @pytest.mark.parametrize("dtype", TYPES[:2], ids=type_name)

@@ -10,8 +10,13 @@ import pytest
 import torch
 from block_cases import Case, draw_inputs, fused, rounding_floor, stock_stages
 
-# Rows that are aligned, unaligned, folded, and unaligned with channels left over.
-SHAPES = [(3, 256, 4096, 3, 16), (4, 96, 6001, 9, 3), (8, 32, 6000, 41, 5), (2, 203, 5003, 7, 2)]
+SHAPES = [
+    (3, 256, 4096, 3, 16),  # Aligned rows.
+    (4, 96, 6001, 9, 3),  # Unaligned.
+    (8, 32, 6000, 41, 5),  # Folded.
+    (2, 203, 5003, 7, 2),  # Unaligned, with channels left over.
+    (10, 32, 15000, 41, 25),  # Sliding.
+]
 each_shape = pytest.mark.parametrize("shape", SHAPES, ids=str)
 
 
@@ -36,9 +41,9 @@ class Layer:
         self.norm.bias.data.zero_()
         self.norm.running_mean.zero_()
 
-    def fused(self):
+    def fused(self, residual=None):
         with torch.no_grad():
-            return fused(self.case, self.x, self.weight, None, self.norm, None)
+            return fused(self.case, self.x, self.weight, None, self.norm, residual)
 
     def exact(self):
         """The output, and the size of its sums' terms."""
@@ -122,3 +127,14 @@ def test_a_spike_reaches_only_its_own_outputs(gpu_target, shape, spike):
     y, truth = layer.fused(), layer.exact()[0]
     torch.testing.assert_close(y.double(), truth, rtol=2e-3, atol=5e-3, equal_nan=True)
     assert torch.equal(y.view(torch.int32), layer.fused().view(torch.int32))
+
+
+@each_shape
+@pytest.mark.parametrize("offset", [0, 1])
+def test_a_block_that_starts_again_adds_its_residual(gpu_target, shape, offset):
+    layer = Layer(shape)
+    layer.x[1, 0, 2000] = 1e7
+    batch, channels, length = layer.x.shape
+    residual = torch.randn(batch, channels, length + offset, device="cuda")[:, :, offset:]
+    truth = layer.exact()[0] + residual
+    torch.testing.assert_close(layer.fused(residual).double(), truth, rtol=2e-3, atol=5e-3)

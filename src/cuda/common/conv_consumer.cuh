@@ -43,63 +43,66 @@ struct RowTerms {
 };
 
 /// Returns whether the values fit the `Operand` type.
-template <class Arch, class T, class Operand, class Form, bool Plain, class Finisher>
+template <class Arch, class T, class Operand, class Form, Route Way, class Finisher>
 __device__ __forceinline__ bool consume_conv_stages(const ConvParams<Finisher>& params,
                                                     const ConvWork& work, Ring ring) {
   using Engine = typename Arch::template ConvEngine<Operand, Form::columns>;
   using Sums = float[Engine::fragments][Form::columns / 2];
   constexpr bool is_compact = !std::is_same_v<T, Operand>;
   constexpr int groups = Form::folded ? 1 : 2 * Engine::fragments;
-  constexpr int channel_step = plan::warp_channel_step(Arch::is_hopper, element_bytes<T>);
   const plan::ConvPlan& plan = work.plan;
   const Worker<Engine> worker(plan);
   StageMultiplier<Arch, Engine> multiplier(work, ring, worker);
-  Epilogue<Arch, T, groups, Form::columns, Plain, Finisher> epilogue(
+  Epilogue<Arch, T, groups, Form::columns, Way, Finisher> epilogue(
       params, work, ring.end() + worker.warp * plan.buffer_bytes);
 
+  const auto first_warp_of = [&](const Tile& tile) {
+    return (tile.channel_tile * plan.row_workers + worker.row) * Engine::warps;
+  };
+  const auto channels_of = [&](int warp) {
+    return plan::channels_of_warp(warp, plan.warp_channels, plan.channel_step);
+  };
+
   RowTerms<groups, is_compact> terms;
-  int channel_tile_of_terms = -1;
+  bool loads_terms = true;
   bool fits = true;
-  for (int index = static_cast<int>(blockIdx.x); index < work.tiles;
-       index += static_cast<int>(gridDim.x)) {
-    const Tile tile = work.tile_at(index);
-
-    const int stretch = tile.length_tile * plan.column_workers + worker.column;
-    const int first_warp = (tile.channel_tile * plan.row_workers + worker.row) * Engine::warps;
-    if (stretch >= work.stretches_per_sample ||
-        first_warp * plan.warp_channels >= work.shape.out_channels) {
-#pragma unroll 1
-      for (int turn = 0; turn < plan.turns; ++turn) multiplier.skip();
-      continue;
-    }
-    const int own_warp = first_warp + worker.warp % Engine::warps;
-    const Channels channels = plan::channels_of_warp(own_warp, plan.warp_channels, channel_step);
-    const Patch patch = work.patch_at(tile.sample, channels, stretch);
+  const int end_tile = work.end_tile();
+  for (int index = work.first_tile(); index < end_tile; index += work.tile_stride) {
     if constexpr (!Finisher::is_gradient) {
+      if (loads_terms) {
+        const int own_warp = first_warp_of(work.tile_at(index)) + worker.warp % Engine::warps;
+        terms.load(work, params.finisher.bias, channels_of(own_warp), own_warp);
+      }
       // Only Hopper has the registers to keep them.
-      if (!Arch::is_hopper || tile.channel_tile != channel_tile_of_terms)
-        terms.load(work, params.finisher.bias, channels, own_warp);
-      channel_tile_of_terms = tile.channel_tile;
+      loads_terms = !Arch::is_hopper || work.changes_channels;
     }
-    epilogue.expect(patch);
 
+    // No branch, so that ptxas fills this arithmetic's latencies with starting the sums.
+    const Tile tile = work.tile_at(index);
+    const int stretch = tile.length_tile * plan.column_workers + worker.column;
+    const int first_warp = first_warp_of(tile);
+    const bool has_work = (stretch < work.stretches_per_sample) &
+                          (first_warp * plan.warp_channels < work.shape.out_channels);
+    const Patch patch = work.patch_at(
+        tile.sample, channels_of(first_warp + worker.warp % Engine::warps), stretch, has_work);
     Sums sums{};
     Sums totals{};
     auto& results = Form::split ? totals : sums;
     terms.start(results);
     Engine::await_all(sums);  // Nothing runs, but without it ptxas copies folded sums.
-    const bool is_narrow =
-        !Form::folded && Engine::narrow_columns > 0 && patch.length <= Engine::narrow_columns;
+
     multiplier.begin_tile();
     epilogue.accompany(
+        patch,
         [&] {
           if constexpr (Form::split) zero(sums);
-          multiplier.start(sums, is_narrow);
+          multiplier.template start<Form::folded>(sums, patch.reach);
         },
         [&] {
           multiplier.end(sums);
           if constexpr (Form::split) add(sums, totals);
         });
+    Engine::await_all(sums);  // Likewise.
 
     if constexpr (is_compact) fits &= had_finite_operands(results);
     if constexpr (Form::folded) unfold(results[0], work.shape.dilation);

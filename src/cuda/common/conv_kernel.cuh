@@ -11,8 +11,9 @@ namespace atrous::cuda {
 /// Starts the first stages' input on its way to the L2 cache, while earlier kernels still run.
 template <class T>
 __device__ void prefetch_first_stages(const ConvWork& work) {
-  if (static_cast<int>(blockIdx.x) >= work.tiles) return;
-  const Window<T> window = work.window_of<T>(work.tile_at(static_cast<int>(blockIdx.x)), 0);
+  if (work.tiles == 0) return;
+  const Window<T> window =
+      work.window_of<T>(work.tile_at(work.first_tile()), 0, 0, work.plan.window_rows);
   const int channels =
       min(work.shape.in_channels, work.plan.slots * plan::depth_channels(work.plan.operand_bytes));
 #pragma unroll 1
@@ -22,7 +23,7 @@ __device__ void prefetch_first_stages(const ConvWork& work) {
 
 /// A block makes its own norms and packed weights, while the producers wait for their first x.
 template <class T, bool Split>
-__device__ void prepare_resident(const Preparation& work, const Ring& ring) {
+__device__ void prepare_in_block(const Preparation& work, const Ring& ring) {
   auto* norms = Ring::pointer<ChannelNorm>(ring.end() + work.plan.norms_offset);
   auto* weights = Ring::pointer<Words>(ring.end() + work.plan.weights_offset);
   // By whole warps: a loop that ptxas takes to diverge costs the kernel its uniform registers.
@@ -46,19 +47,26 @@ __device__ void prepare_resident(const Preparation& work, const Ring& ring) {
 template <class Arch, class T, class Operand, class Form, class Finisher>
 __device__ __forceinline__ bool start_and_consume(const ConvParams<Finisher>& params,
                                                   const ConvWork& work, const Ring& ring) {
-  const bool is_resident = std::is_same_v<T, Operand> && work.plan.resident;
-  if (is_resident)
+  const bool is_self_prepared = std::is_same_v<T, Operand> && work.plan.self_prepared;
+  if (is_self_prepared)
     prefetch_parameters(work, static_cast<int>(blockIdx.x * consumer_threads + threadIdx.x));
-  // The statistics leave the start of x in the L2 cache.
-  if (Arch::is_hopper && work.norm.batch.sums == nullptr) prefetch_first_stages<T>(work);
+  if constexpr (Arch::is_hopper && !Finisher::is_gradient) {
+    if (blockIdx.x == 0)
+      prefetch_array(params.finisher.bias, work.shape.out_channels, static_cast<int>(threadIdx.x));
+  }
+  if (Arch::is_hopper) prefetch_first_stages<T>(work);
   ptx::await_previous_kernel();
   ptx::release_next_kernel();
-  if (is_resident) prepare_resident<T, Form::split>(work, ring);
+  if (is_self_prepared) prepare_in_block<T, Form::split>(work, ring);
   if constexpr (!Form::split) {
-    if (!params.alignment.is_ragged && params.alignment.sides_match && params.finisher.is_plain())
-      return consume_conv_stages<Arch, T, Operand, Form, true>(params, work, ring);
+    if (params.alignment.is_plain) [[likely]] {
+      if (!params.alignment.is_ragged) [[likely]]
+        return consume_conv_stages<Arch, T, Operand, Form, Route::aligned>(params, work, ring);
+      if constexpr (Arch::is_hopper)
+        return consume_conv_stages<Arch, T, Operand, Form, Route::ragged>(params, work, ring);
+    }
   }
-  return consume_conv_stages<Arch, T, Operand, Form, false>(params, work, ring);
+  return consume_conv_stages<Arch, T, Operand, Form, Route::general>(params, work, ring);
 }
 
 template <class Arch, class T, class Form, class Finisher>
@@ -89,16 +97,19 @@ __global__ void __launch_bounds__(ring_threads, 1)
   // A gradient has two sides to load, and its producers no norm to apply.
   constexpr int consumer_registers =
       200 + (Finisher::is_gradient ? 8 : 0) + (Form::columns == 256 ? 8 : 0);
-  if (warp_index() >= plan::consumer_warps) {
+  // Only a kernel's first 128 KB are fetched ahead. With this test ptxas puts the producers first.
+  if ((warp_index() & plan::consumer_warps) != 0) {
     Arch::template become_producer<consumer_registers>();
-    play<T, compacts>(params, [&]<class Operand>(Operand, const ConvWork& work, const Ring& ring) {
+    play<T, compacts>(params, [&]<class Operand>(Operand, const ConvWork& work,
+                                                 const Ring& ring) __attribute__((always_inline)) {
       const Prologue prologue = Finisher::is_gradient ? Prologue{} : work.prologue;
       return produce_conv_stages<Arch, T, Operand, Form::split>(work, prologue, ring);
     });
   } else {
     Arch::template become_consumer<consumer_registers>();
     Arch::begin_turns(warp_index());
-    play<T, compacts>(params, [&]<class Operand>(Operand, const ConvWork& work, const Ring& ring) {
+    play<T, compacts>(params, [&]<class Operand>(Operand, const ConvWork& work,
+                                                 const Ring& ring) __attribute__((always_inline)) {
       return start_and_consume<Arch, T, Operand, Form>(params, work, ring);
     });
   }

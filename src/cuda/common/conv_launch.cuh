@@ -33,13 +33,20 @@ void launch_conv(const ConvOperands& operands, plan::ConvPlan plan, const Finish
                  const plan::Machine& machine, const Context& context) {
   const plan::ConvShape& shape = operands.shape;
   const Alignment alignment = Alignment::of<T>(finisher, shape.out_length);
-  plan.stashes &= alignment.can_stash;
+  if (plan.stashes && !alignment.can_stash) {
+    plan.buffering = plan::Buffering::whole;
+    plan.stashes = false;
+  }
+  plan.channel_step =
+      plan::warp_channel_step(machine, finisher.output.channel_stride * element_bytes<T>);
   const ConvWork work(operands, plan);
   const ConvParams<Finisher> params{
-      work, plan.compact ? ConvWork(operands, plan::fallback_plan(shape, machine, plan)) : work,
-      finisher, alignment};
-  // Even an empty batch has a norm to record.
-  const Grid grid{std::clamp<std::int64_t>(plan.tiles, 1, machine.multiprocessors), ring_threads,
+      work,
+      plan.compact ? ConvWork(operands, plan::fallback_plan(shape, machine, plan)) : work,
+      finisher,
+      alignment,
+      {finisher, plan.channel_step, element_bytes<T>}};
+  const Grid grid{plan.blocks, ring_threads,
                   std::max(plan.shared_bytes, params.fallback.plan.shared_bytes)};
   with_conv_form<Arch, T>(shape, plan, [&]<class Form>(Form) {
     if constexpr (can_compact<Arch, T, Form, Finisher>) {
@@ -47,7 +54,7 @@ void launch_conv(const ConvOperands& operands, plan::ConvPlan plan, const Finish
         launch_prepare_compact<Arch>({work, params.fallback, operands.compact.output_units},
                                      machine, context);
     }
-    if (!plan.resident && !plan.compact)
+    if (!plan.self_prepared && !plan.compact)
       launch_prepare<Arch, T, Form::split>(work, machine, context);
     launch<Arch, conv_kernel<Arch, T, Form, Finisher>>(grid, context, params);
   });

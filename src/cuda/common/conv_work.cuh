@@ -44,10 +44,13 @@ struct ConvWork : Preparation {
   Prologue prologue;
   const float* output_units;  // Only if compact.
   int tiles;
-  int stages;           // Of one tile.
-  int turns_per_slice;  // Of the epilogue.
+  int tile_stride;        // From one of a block's tiles to the next.
+  bool changes_channels;  // Between a block's tiles.
+  int stages;             // Of one tile.
+  int turns_per_slice;    // Of the epilogue.
   int stretches_per_sample;
   int last_length;     // Of a sample's last stretch.
+  int most_reach;      // Of a patch.
   int hop_rows;        // From one step's input to the next one's.
   int first_hop_rows;  // From the very first step's.
   Divisor channel_tiles;
@@ -66,10 +69,14 @@ struct ConvWork : Preparation {
         prologue{plan.compact ? operands.compact.norm : norm.table, operands.slope},
         output_units(operands.compact.output_units),
         tiles(static_cast<int>(plan.tiles)),
+        tile_stride(plan.in_runs ? 1 : plan.blocks),
+        changes_channels(tile_stride % plan.channel_tiles != 0),
         stages(plan.depth_steps * shape.products * plan.step_groups),
         turns_per_slice(std::max(1, plan.turns / plan::deferred_slices(plan))),
         stretches_per_sample(static_cast<int>(ceil_div(shape.out_length, plan.worker_length))),
         last_length(static_cast<int>((shape.out_length - 1) % plan.worker_length) + 1),
+        most_reach(plan.worker_length +
+                   (plan.overlaps ? plan::overlap_columns(shape.element_bytes) : 0)),
         hop_rows(hop_after(1)),
         first_hop_rows(hop_after(0)),
         channel_tiles(plan.channel_tiles),
@@ -77,30 +84,41 @@ struct ConvWork : Preparation {
         batch_long_tiles(static_cast<int>(shape.batch) * long_tiles.value()),
         step_groups(plan.step_groups) {}
 
+  __device__ int first_tile() const {
+    return static_cast<int>(blockIdx.x) * (plan.in_runs ? plan.block_tiles : 1);
+  }
+  __device__ int end_tile() const {
+    return min(tiles, first_tile() + plan.block_tiles * tile_stride);
+  }
+
   /// Neighbouring blocks take the same positions, so that they share x in the L2 cache. Short
   /// tiles come last, where they even out the blocks' loads.
   __device__ Tile tile_at(int index) const {
     const auto [rest, channel_tile] = channel_tiles.divide(index);
-    if (rest >= batch_long_tiles)
-      return {rest - batch_long_tiles, long_tiles.value(), channel_tile};
     const auto [sample, length_tile] = long_tiles.divide(rest);
-    return {sample, length_tile, channel_tile};
+    const bool is_short = rest >= batch_long_tiles;
+    return {is_short ? rest - batch_long_tiles : sample,
+            is_short ? long_tiles.value() : length_tile, channel_tile};
   }
-  __device__ Patch patch_at(int sample, Channels channels, int stretch) const {
-    const int rows = (shape.out_channels - channels.first + channels.step - 1) / channels.step;
+  __device__ Patch patch_at(int sample, Channels channels, int stretch, bool exists) const {
+    const int later = stretches_per_sample - 1 - stretch;
+    const int left = (later < 2 ? later : 2) * plan.worker_length + last_length;
+    const int reach = !exists ? 0 : left < most_reach ? left : most_reach;
+    const int rows = ((shape.out_channels - 1 - channels.first) >> (channels.step - 1)) + 1;
     return {.sample = sample,
             .first_channel = channels.first,
-            .rows = rows < plan.warp_channels ? rows : plan.warp_channels,
-            .position = std::int64_t{stretch} * plan.worker_length,
-            .length = stretch + 1 < stretches_per_sample ? plan.worker_length : last_length,
-            .stretch = sample * stretches_per_sample + stretch};
+            .rows = !exists                     ? 0
+                    : rows < plan.warp_channels ? rows
+                                                : plan.warp_channels,
+            .stretch = stretch,
+            .reach = reach};
   }
   template <class T>
-  __device__ Window<T> window_of(const Tile& tile, int first_step) const {
+  __device__ Window<T> window_of(const Tile& tile, int first_step, int row, int end) const {
     const std::int64_t position =
-        std::int64_t{tile.length_tile} * plan.tile_length - shape.pad_left;
+        std::int64_t{tile.length_tile} * plan.tile_length - shape.pad_left + row;
     return {input, tile.sample, position + std::int64_t{first_tap(first_step)} * shape.dilation,
-            plan.window_rows};
+            end - row};
   }
   __host__ __device__ int first_tap(int step) const {
     return plan::first_tap(step, shape.taps, plan.folded);
@@ -122,6 +140,7 @@ struct ConvParams {
   ConvWork fallback;  // Equals `work`, unless that is compact.
   Finisher finisher;
   Alignment alignment;
+  SlicePitches<Finisher> slice_pitches;
 };
 
 }  // namespace atrous::cuda

@@ -31,7 +31,7 @@ struct OutputFinisher {
   float post_slope;
   bool activates = mid_slope != 1 || post_slope != 1;  // Tested for each slice.
 
-  __device__ bool is_plain() const { return !activates; }
+  __host__ __device__ bool is_plain() const { return !activates; }
   __device__ static constexpr bool stores() { return true; }
 
   struct Row {
@@ -73,7 +73,7 @@ struct GradientFinisher {
   int stretches;
 
   __device__ bool stores() const { return wants_output; }
-  __device__ bool is_plain() const { return slope == 0; }
+  __host__ __device__ bool is_plain() const { return slope == 0; }
 
   struct Row {
     Words norm = identity_norm();  // As loaded, so that nothing waits for it before `finish`.

@@ -72,6 +72,7 @@ void forward(const Problem& problem, const ForwardArgs& args, const Context& con
   }
   shape.has_known_range = problem.norm != Norm::none && !is_norm_given(problem, args) &&
                           (problem.pre.slope == 0 || problem.pre.slope >= least_compact_slope);
+  shape.follows_statistics = problem.norm == Norm::batch;
   const plan::ConvPlan plan = plan::plan_conv(shape, machine);
   with_element_type(problem.type, [&]<class T>(T) {
     run_forward<Arch, T>(problem, args, machine, plan, context);

@@ -3,8 +3,6 @@
 // convolution kernel, and others in a kernel of its own.
 #pragma once
 
-#include <bit>
-
 #include "atrous/atrous.hpp"
 #include "cuda/common/compact_range.cuh"
 #include "cuda/common/pack_weights.cuh"
@@ -44,7 +42,7 @@ struct Preparation {
   plan::ConvPlan plan;
   PackJob pack;
   NormJob norm;
-  Words* packed_weights;  // Unless resident.
+  Words* packed_weights;  // Unless the plan is self-prepared.
   int norm_lanes;         // To a channel.
   int norm_items;
 
@@ -55,22 +53,25 @@ struct Preparation {
         pack(shape, plan, weight, order),
         norm(norm_job),
         packed_weights(packed),
-        norm_lanes(static_cast<int>(
-            std::bit_floor(std::clamp(static_cast<unsigned>(norm.batch.parts) / 8, 1U, 32U)))),
+        norm_lanes(norm.batch.least_lanes()),
         norm_items(
-            norm.table == nullptr && !plan.resident
+            norm.table == nullptr && !plan.self_prepared
                 ? 0
                 : round_up(round_up(shape.in_channels, plan::depth_channels(plan.operand_bytes)) *
                                norm_lanes,
                            32)) {}
 };
 
-/// Safe while the previous kernel still runs, as the L2 cache is coherent.
+/// A line to a thread. Safe while the previous kernel still runs, as the L2 cache is coherent.
+__device__ inline void prefetch_array(Array array, std::int64_t count, int thread) {
+  const std::int64_t byte = std::int64_t{thread} * plan::line_bytes;
+  ptx::prefetch_to_l2_if(array.data != nullptr && byte < count * size_of(array.type),
+                         reinterpret_cast<std::uintptr_t>(array.data) + byte);
+}
+
 __device__ inline void prefetch_parameters(const Preparation& work, int thread) {
   const auto prefetch = [&](Array array, std::int64_t count) {
-    const std::int64_t byte = std::int64_t{thread} * plan::line_bytes;
-    ptx::prefetch_to_l2_if(array.data != nullptr && byte < count * size_of(array.type),
-                           reinterpret_cast<std::uintptr_t>(array.data) + byte);
+    prefetch_array(array, count, thread);
   };
   const int channels = work.shape.in_channels;
   prefetch(work.pack.weight, std::int64_t{channels} * work.shape.out_channels * work.shape.taps);
@@ -116,8 +117,8 @@ __device__ inline ChannelNorm prepare_norm(const Preparation& work, int item, bo
 }
 
 /// The statistics kernel lets the next one start only once all before it have ended. So after it,
-/// packing need not wait.
-__device__ inline void await_parameters(const NormJob& norm) {
+/// x and the parameters are ready.
+__device__ inline void await_inputs(const NormJob& norm) {
   if (norm.batch.sums == nullptr) ptx::await_previous_kernel();
 }
 
@@ -147,7 +148,7 @@ __global__ void __launch_bounds__(prepare_threads)
   const auto thread = static_cast<int>(blockIdx.x * prepare_threads + threadIdx.x);
   prefetch_parameters(work, thread);
   ptx::release_next_kernel();
-  await_parameters(work.norm);
+  await_inputs(work.norm);
   prepare_item<T, Split>(work, thread);
 }
 

@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(compact_threads)
   const auto thread = static_cast<int>(threadIdx.x);
   prefetch_parameters(work.fallback, block * compact_threads + thread);
   ptx::release_next_kernel();
-  await_parameters(work.fallback.norm);
+  await_inputs(work.fallback.norm);
   if (const int row_groups = work.compact.pack.row_groups; block < row_groups) {
     pack_compact_rows(work.compact, block, work.output_units);
   } else {

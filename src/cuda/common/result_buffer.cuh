@@ -22,14 +22,16 @@ class ResultBuffer {
 
   __device__ bool holds_all() const { return held_pieces_ == pieces; }
 
-  template <int First, int End, class Sums>
+  /// If `Repeats`, a piece's rows run on into the next piece.
+  template <int First, int End, bool Repeats, class Sums>
   __device__ void store(const Sums& sums, unsigned lane) const {
     __syncwarp();
 #pragma unroll
     for (int piece = First; piece < End; ++piece) {
       const int group = piece % Groups;
       const int column = piece / Groups * piece_bytes / element_bytes<T>;
-      store_piece(sums[group / 2] + column / 2 + group % 2 * 2, row_of(2 * piece, 0), lane);
+      store_piece(sums[group / 2] + column / 2 + group % 2 * 2, row_of(2 * piece, 0), lane,
+                  Repeats && piece / Groups + 1 < row_pieces);
     }
     __syncwarp();
   }
@@ -54,7 +56,8 @@ class ResultBuffer {
   }
 
   /// See sums.cuh for the order of `sums`.
-  __device__ static void store_piece(const float* sums, SharedAddress piece, unsigned lane) {
+  __device__ static void store_piece(const float* sums, SharedAddress piece, unsigned lane,
+                                     bool runs_on) {
     constexpr int block_bytes = 8 * element_bytes<T>;
     const SharedAddress to = piece + lane / 4 * pitch + lane % 4 * block_bytes / 4;
 #pragma unroll
@@ -77,6 +80,7 @@ class ResultBuffer {
         }
       }
     }
+    if (runs_on) ptx::store_shared_pair(to + piece_bytes, sums[0], sums[1]);
   }
 
   SharedAddress base_;

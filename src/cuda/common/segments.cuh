@@ -27,6 +27,15 @@ struct SegmentPlan {
       : length(row_length),
         per_row(static_cast<int>(ceil_div(ceil_div(length, width), most_chunks))),
         chunks(static_cast<int>(round_up(ceil_div(ceil_div(length, width), per_row), 2))) {}
+
+  /// Asks the L2 cache for a segment, a line to a lane.
+  template <class T>
+  __device__ void prefetch(int index, const T* row) const {
+    const int chunk = lane_index() * plan::line_chunks;
+    const std::int64_t at = (std::int64_t{index} * chunks + chunk) * chunk_elements<T>;
+    ptx::prefetch_to_l2_if(chunk < chunks && at < length,
+                           reinterpret_cast<std::uintptr_t>(row + at));
+  }
 };
 
 /// One lane's share of one segment, as element indices into the row.

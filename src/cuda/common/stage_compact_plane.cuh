@@ -100,6 +100,23 @@ __device__ inline bool is_clear_of_underflow(const Window<float>& window, Channe
   return channels_with(peak > 0) == channels_with(peak >= least_compact_peak);
 }
 
+/// Moves `rows` rows, and perhaps a few more, `distance` rows towards the plane's start.
+__device__ inline void slide_plane(SharedAddress plane, int distance, int rows) {
+  constexpr int blocks = plan::slide_rows / plan::block_rows;
+  SharedAddress to = plane + lane_index() * plan::chunk_bytes;
+#pragma unroll 1
+  for (; rows > 0; rows -= plan::slide_rows, to += blocks * plan::block_bytes) {
+    Words chunks[blocks];
+#pragma unroll
+    for (int b = 0; b < blocks; ++b)
+      chunks[b] = ptx::load_shared_chunk(to + distance * plan::chunk_bytes + b * plan::block_bytes);
+    __syncwarp();
+#pragma unroll
+    for (int b = 0; b < blocks; ++b) ptx::store_shared_chunk(to + b * plan::block_bytes, chunks[b]);
+  }
+  __syncwarp();
+}
+
 /// As `finish_plane`. Returns false if fp16 is too coarse for the values.
 __device__ inline bool finish_compact_plane(const Window<float>& window, const Prologue& prologue,
                                             Channels channels, SharedAddress plane,

@@ -39,40 +39,49 @@ class StageMultiplier {
     if (work_.plan.resident) weights_ = first_weights_;
   }
 
-  /// Starts a turn, whose matrix instructions may still be running on return.
-  template <class Sums>
-  __device__ void start(Sums& sums, bool is_narrow) {
-    int steps = begin_turn();
-    const auto multiply = [&]<bool Narrow>() {
-#pragma unroll 1
-      do {
-        Engine::template multiply<Narrow>(sums, weights_, input_);
-        weights_ += 2 * work_.plan.weight_plane_chunks * Engine::row_step;
-        input_ += hop_ * Engine::row_step;
-        hop_ = work_.hop_rows;
-      } while (--steps != 0);
-    };
-    if (is_narrow) {
-      multiply.template operator()<true>();
-    } else {
-      multiply.template operator()<false>();
+  /// Starts a turn for `length` positions. Its matrix instructions may still be running on return.
+  template <bool Folded, class Sums>
+  __device__ void start(Sums& sums, int length) {
+    constexpr int narrow_columns = Folded ? 0 : Engine::narrow_columns;
+    const int most = work_.plan.steps_per_turn;
+    const int steps = Arch::is_hopper && most < stage_steps_left_ ? most : stage_steps_left_;
+    stage_steps_left_ -= steps;
+    ring_.await_full();
+    Arch::await_turn(worker_);
+    // Testing for the last step costs more than it gains, unless steps are long and few.
+    constexpr bool yields_early = narrow_columns > 0;
+    if (length > narrow_columns) [[likely]] {
+      multiply<false, yields_early>(sums, steps);
+    } else if (narrow_columns > 0 && length > 0) {
+      multiply<true, yields_early>(sums, steps);
     }
-    Arch::end_turn(worker_);
+    Arch::end_turn_if(!yields_early || length == 0, worker_);
   }
 
+  /// Moves on to the next stage, unless this one has steps left.
   template <class Sums>
   __device__ void end(Sums& sums) {
     Engine::await_all(sums);
-    release();
-  }
-
-  __device__ void skip() {
-    begin_turn();
-    Arch::end_turn(worker_);
-    release();
+    if (Arch::is_hopper && stage_steps_left_ != 0) return;
+    ring_.mark_empty();
+    ring_.advance();
+    open_stage();
   }
 
  private:
+  /// If it `YieldsEarly`, the other worker wakes while the last step is issued.
+  template <bool Narrow, bool YieldsEarly, class Sums>
+  __device__ void multiply(Sums& sums, int steps) {
+#pragma unroll 1
+    do {
+      if constexpr (YieldsEarly) Arch::end_turn_if(steps == 1, worker_);
+      Engine::template multiply<Narrow>(sums, weights_, input_);
+      weights_ += 2 * work_.plan.weight_plane_chunks * Engine::row_step;
+      input_ += hop_ * Engine::row_step;
+      hop_ = work_.hop_rows;
+    } while (--steps != 0);
+  }
+
   __device__ void open_stage() {
     const plan::ConvPlan& plan = work_.plan;
     const unsigned offset = ring_.slot() * (static_cast<unsigned>(plan.slot_bytes) /
@@ -83,24 +92,6 @@ class StageMultiplier {
     if (steps_left_ <= 0) steps_left_ = plan.steps;
     stage_steps_left_ = steps_left_ < plan.steps_per_stage ? steps_left_ : plan.steps_per_stage;
     steps_left_ -= plan.steps_per_stage;
-  }
-
-  /// Returns its number of steps.
-  __device__ int begin_turn() {
-    const int most = work_.plan.steps_per_turn;
-    const int steps = Arch::is_hopper && most < stage_steps_left_ ? most : stage_steps_left_;
-    stage_steps_left_ -= steps;
-    ring_.await_full();
-    Arch::await_turn(worker_);
-    return steps;
-  }
-
-  /// Moves on to the next stage, unless this one has steps left.
-  __device__ void release() {
-    if (Arch::is_hopper && stage_steps_left_ != 0) return;
-    ring_.mark_empty();
-    ring_.advance();
-    open_stage();
   }
 
   const ConvWork& work_;

@@ -159,7 +159,7 @@ class WordTransposer {
 };
 
 /// Upwards, because a block's raw data is read before or with the writes that cover it. Reads may
-/// run past the plane, but nothing comes of them.
+/// run a little past the plane, but nothing comes of them.
 template <Transform Kind, class Transposer>
 __device__ void transpose_blocks(const Transposer& transposer, SharedAddress at, int blocks,
                                  float slope) {
@@ -174,7 +174,7 @@ __device__ void transpose_blocks(const Transposer& transposer, SharedAddress at,
 #pragma unroll
     for (int b = 0; b < batch; ++b) {
       transposer.template write<Kind>(at + b * step, raw[b], slope);
-      raw[b] = transposer.read(at + (b + batch) * step, b);
+      if (b < 2 || b + batch < blocks) raw[b] = transposer.read(at + (b + batch) * step, b);
     }
   }
   __syncwarp();

@@ -2,6 +2,8 @@
 // however large the mean; everything after that is in fp64, in a fixed order.
 #pragma once
 
+#include <bit>
+
 #include "cuda/common/launch.cuh"
 #include "cuda/common/segments.cuh"
 #include "plan/workspace.hpp"
@@ -10,6 +12,8 @@ namespace atrous::cuda {
 
 inline constexpr int statistics_warps = 8;
 inline constexpr int statistics_lane_chunks = 8;
+/// This many blocks' first segments are at most 16 MB, which Hopper's L2 cache holds.
+inline constexpr int prefetching_blocks = 512;
 
 struct Moments {
   double mean;
@@ -22,12 +26,23 @@ struct PartialMoments {
   int parts = 0;
   std::int64_t count = 0;
 
+  /// A lane loads all its parts at once.
+  static constexpr int lane_parts = 8;
+  int least_lanes() const {
+    return static_cast<int>(std::bit_ceil(static_cast<unsigned>(ceil_div(parts, lane_parts))));
+  }
+
   /// Called by a whole warp, a power of two of `lanes` to a channel.
   __device__ Moments combine(int channel, int lanes) const {
     double2 total{0, 0};
-#pragma unroll 8
-    for (int part = lane_index() & (lanes - 1); part < parts; part += lanes) {
-      const double2 partial = sums[std::int64_t{channel} * parts + part];
+    double2 loaded[lane_parts];
+#pragma unroll
+    for (int i = 0; i < lane_parts; ++i) {
+      const int part = (lane_index() & (lanes - 1)) + i * lanes;
+      loaded[i] = part < parts ? sums[channel * parts + part] : double2{0, 0};
+    }
+#pragma unroll
+    for (const double2& partial : loaded) {
       total.x += partial.x;
       total.y += partial.y;
     }
@@ -111,18 +126,22 @@ __device__ void add_segment(const T* row, const Segment<T>& segment, double2& to
 template <class Arch, class T>
 __global__ void __launch_bounds__(32 * statistics_warps, 4)
     statistics_kernel(const __grid_constant__ StatisticsParams params) {
-  ptx::await_previous_kernel();
-  ptx::release_next_kernel();  // In this order: see await_parameters.
-  if (blockIdx.x == 0 && threadIdx.x == 0 && params.batches_tracked != nullptr) {
-    ++*params.batches_tracked;
-  }
   // Backwards: x's end is what its writer left in the L2 cache, and its start is needed next.
   const auto [part, channel] = params.channels.divide(static_cast<int>(gridDim.x - 1 - blockIdx.x));
   const int first = part * params.part_segments;
   const int end = min(first + params.part_segments, params.channel_segments);
+  const int last = end - 1 - static_cast<int>(threadIdx.x / 32);
+  if (Arch::is_hopper && blockIdx.x < prefetching_blocks && last >= first) {
+    const auto [sample, segment] = params.per_row.divide(last);
+    params.segments.prefetch(segment, row_of<T>(params.x, sample, channel));
+  }
+  ptx::await_previous_kernel();
+  ptx::release_next_kernel();  // In this order: see await_inputs.
+  if (blockIdx.x == 0 && threadIdx.x == 0 && params.batches_tracked != nullptr) {
+    ++*params.batches_tracked;
+  }
   double2 total{0, 0};
-  for (int index = end - 1 - static_cast<int>(threadIdx.x / 32); index >= first;
-       index -= statistics_warps) {
+  for (int index = last; index >= first; index -= statistics_warps) {
     const auto [sample, segment] = params.per_row.divide(index);
     const T* row = row_of<T>(params.x, sample, channel);
     add_segment(row, Segment<T>(params.segments, segment, row), total);
@@ -135,7 +154,8 @@ __global__ void __launch_bounds__(32 * statistics_warps, 4)
 
 /// Enough blocks to balance any GPU, and few enough parts to combine quickly.
 inline int max_statistics_parts(std::int64_t channels) {
-  return static_cast<int>(std::min<std::int64_t>(ceil_div(2048, channels), 256));
+  constexpr int warp_parts = 32 * PartialMoments::lane_parts;
+  return static_cast<int>(std::min<std::int64_t>(ceil_div(2048, channels), warp_parts));
 }
 
 inline double2* take_partial_moments(WorkspaceCarver& carver, std::int64_t channels) {

@@ -19,15 +19,14 @@ __device__ void zero(float (&sums)[Fragments][Count]) {
   change_rows<2 * Fragments>(sums, [](float, int) { return 0.F; });
 }
 
-/// Whether all operands were finite. One that is not spoils a whole row or column, so this reads
-/// one of each.
+/// Whether all fp16 operands were finite. One that is not spoils a whole row or column, so this
+/// adds up one of each. Products of finite ones are too small to overflow.
 template <int Count>
 __device__ bool had_finite_operands(const float (&sums)[1][Count]) {
-  float zeros[4] = {sums[0][2] * 0};
+  float totals[4] = {sums[0][0] + sums[0][2], sums[0][1], sums[0][4], sums[0][5]};
 #pragma unroll
-  for (int i = 0; i < Count / 2; ++i)
-    zeros[i % 4] = fmaf(sums[0][i / 2 * 4 + i % 2], 0, zeros[i % 4]);
-  return zeros[0] + zeros[1] + (zeros[2] + zeros[3]) == 0;
+  for (int i = 4; i < Count / 2; ++i) totals[i % 4] += sums[0][i / 2 * 4 + i % 2];
+  return isfinite(totals[0] + totals[1] + (totals[2] + totals[3]));
 }
 
 /// Tensor cores truncate as they accumulate. For fp32 accuracy, each stage starts from zero and its

@@ -61,8 +61,10 @@ __device__ inline bool sync_and_agree(int barrier, int threads, bool condition) 
       : "memory");
   return all != 0;
 }
-__device__ inline void arrive_threads(int barrier, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
+__device__ inline void arrive_threads_if(bool condition, int barrier, int threads) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p bar.arrive %0, %1;}" ::"r"(barrier),
+               "r"(threads), "r"(int{condition})
+               : "memory");
 }
 
 /// Orders this thread's shared-memory writes before wgmma's and the copy engine's accesses.

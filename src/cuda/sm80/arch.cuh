@@ -21,7 +21,7 @@ struct Arch {
   }
 
   __device__ static void await_turn(int /*worker*/) {}
-  __device__ static void end_turn(int /*worker*/) {}
+  __device__ static void end_turn_if(bool /*condition*/, int /*worker*/) {}
   __device__ static void begin_turns(int /*warp*/) {}
 
   struct Waits {

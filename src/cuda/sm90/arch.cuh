@@ -25,10 +25,10 @@ struct Arch {
 
   /// Left alone, the two warpgroups fall into step, and the tensor cores idle while both finish.
   __device__ static void await_turn(int worker) { ptx::sync_threads(2 + worker, consumer_threads); }
-  __device__ static void end_turn(int worker) { ptx::arrive_threads(3 - worker, consumer_threads); }
-  __device__ static void begin_turns(int warp) {
-    if (warp >= 4) end_turn(1);
+  __device__ static void end_turn_if(bool condition, int worker) {
+    ptx::arrive_threads_if(condition, 3 - worker, consumer_threads);
   }
+  __device__ static void begin_turns(int warp) { end_turn_if(warp >= 4, 1); }
 
   struct Waits {
     __device__ static void await_all_but_last() { ptx::wgmma_wait<1>(); }
