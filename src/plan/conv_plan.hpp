@@ -101,6 +101,10 @@ constexpr int conv_steps(const ConvShape& shape, bool folded) {
   return folded ? ceil_div(shape.taps, 2) : shape.taps;
 }
 
+constexpr int operand_bytes_of(const ConvShape& shape, const ConvChoice& choice) {
+  return choice.compact ? 2 : shape.element_bytes;
+}
+
 /// Where 16-bit rows lie an odd distance apart, pairs of warps deal out their channels in turn. A
 /// warp's rows are then equally aligned if four apart, as at any other distance.
 constexpr int warp_channel_step(const Machine& machine, std::int64_t pitch_bytes) {
@@ -192,7 +196,7 @@ constexpr ConvPlan make_conv_plan(const ConvShape& shape, const Machine& machine
   ConvPlan plan{};
   static_cast<ConvChoice&>(plan) = choice;
   plan.column_workers = (machine.wgmma ? 2 : consumer_warps) / choice.row_workers;
-  plan.operand_bytes = choice.compact ? 2 : shape.element_bytes;
+  plan.operand_bytes = operand_bytes_of(shape, choice);
 
   plan.tile_rows = choice.row_workers * (machine.wgmma ? 64 : 32);
   plan.channel_tiles = ceil_div(shape.out_channels, stacked_warps(plan) * warp_rows(plan));

@@ -47,7 +47,7 @@ constexpr float tile_cycles(const ConvShape& shape, const Machine& machine, cons
   const float stage = std::max({multiply, shared, refill / real(producer_teams(plan.slots)),
                                 (refill + multiply) / real(plan.slots)});
   const float block = stages * stage + tile_bytes(shape, plan) * (plan.stashes ? 0.039F : 0.029F) +
-                      (plan.buffer_pieces < plan.pieces ? 0.31F * finishing : 0);
+                      (plan.buffering == Buffering::half ? 0.31F * finishing : 0);
 
   // A consumer waits for its own matrix instructions, and does all else one thing at a time.
   const float consumer = stages * (machine.wgmma ? multiply / 2 : multiply) +
@@ -58,7 +58,7 @@ constexpr float tile_cycles(const ConvShape& shape, const Machine& machine, cons
 constexpr float memory_cycles(const ConvShape& shape, const Machine& machine,
                               const ConvPlan& plan) {
   // The more a block moves before it reads its input again, the less of it is left in the L2 cache.
-  const float held = plan.stashes ? 0 : plan.buffer_pieces < plan.pieces ? 0.31F : 0.51F;
+  const float held = plan.stashes ? 0 : plan.buffering == Buffering::half ? 0.31F : 0.51F;
   const int row_bytes = depth_channels(plan.operand_bytes) * shape.element_bytes;
   const float lag = 0.36F * real(plan.slots) * real(plan.window_rows) * real(row_bytes) +
                     held * tile_bytes(shape, plan);
@@ -123,7 +123,7 @@ template <class Visit>
 constexpr void visit_layouts(const ConvShape& shape, const Machine& machine, ConvChoice choice,
                              int rows, Visit& visit) {
   const std::int64_t weight_bytes = std::int64_t{rows} * shape.in_channels *
-                                    (choice.compact ? 2 : shape.element_bytes) * shape.products *
+                                    operand_bytes_of(shape, choice) * shape.products *
                                     conv_steps(shape, choice.folded);
   // Compact plans need the room for raw input.
   const bool is_small = weight_bytes <= machine.shared_bytes / 3;
