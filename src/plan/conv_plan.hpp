@@ -52,6 +52,8 @@ struct ConvPlan : ConvChoice {
   int column_workers;
   bool stashes;  ///< Whether `buffering` is `stashed`.
   int operand_bytes;
+  /// A chunk of packed weights holds eight rows, rather than a plane's eight input channels.
+  bool transposes_weights;
 
   int tile_rows;      ///< Rows of weights.
   int warp_channels;  ///< Output channels. They are spread evenly, so some rows may be spare.
@@ -105,14 +107,27 @@ constexpr int operand_bytes_of(const ConvShape& shape, const ConvChoice& choice)
   return choice.compact ? 2 : shape.element_bytes;
 }
 
+/// Only wgmma reads them, and only 16-bit ones.
+constexpr bool has_transposed_weights(bool wgmma, int element_bytes, bool is_gradient) {
+  return wgmma && element_bytes == 2 && !is_gradient;
+}
+
 /// Where 16-bit rows lie an odd distance apart, pairs of warps deal out their channels in turn. A
 /// warp's rows are then equally aligned if four apart, as at any other distance.
 constexpr int warp_channel_step(const Machine& machine, std::int64_t pitch_bytes) {
   return machine.wgmma && pitch_bytes % 4 != 0 ? 2 : 1;
 }
 
-/// The output channels of a warp's rows. `warp` counts down the rows of all channel tiles.
-constexpr Channels channels_of_warp(int warp, int warp_channels, int step) {
+/// The output channels of a warp's rows.
+struct RowChannels {
+  int first;
+  int step;
+
+  [[nodiscard]] constexpr int at(int row) const { return first + row * step; }
+};
+
+/// `warp` counts down the rows of all channel tiles.
+constexpr RowChannels channels_of_warp(int warp, int warp_channels, int step) {
   return {(warp & -step) * warp_channels + (warp & (step - 1)), step};
 }
 
@@ -197,6 +212,8 @@ constexpr ConvPlan make_conv_plan(const ConvShape& shape, const Machine& machine
   static_cast<ConvChoice&>(plan) = choice;
   plan.column_workers = (machine.wgmma ? 2 : consumer_warps) / choice.row_workers;
   plan.operand_bytes = operand_bytes_of(shape, choice);
+  plan.transposes_weights =
+      has_transposed_weights(machine.wgmma, shape.element_bytes, shape.is_gradient);
 
   plan.tile_rows = choice.row_workers * (machine.wgmma ? 64 : 32);
   plan.channel_tiles = ceil_div(shape.out_channels, stacked_warps(plan) * warp_rows(plan));

@@ -70,16 +70,22 @@ constexpr float memory_cycles(const ConvShape& shape, const Machine& machine,
          real(machine.multiprocessors) / 11;
 }
 
+/// What a block spends on packing the weights itself.
+constexpr float packing_cycles(const ConvShape& shape, const ConvPlan& plan) {
+  if (!plan.self_prepared) return 0;
+  // After the statistics, each block's norms take up what transposing saves.
+  const bool is_quick =
+      plan.transposes_weights && shape.has_plain_weights && !shape.follows_statistics;
+  return (is_quick ? 0.17F : 0.26F) *
+         real(packed_chunks(shape, plan) * chunk_bytes / shape.element_bytes);
+}
+
 constexpr float conv_cycles(const ConvShape& shape, const Machine& machine, const ConvPlan& plan) {
   const std::int64_t short_tiles = plan.ends_short ? shape.batch * plan.channel_tiles : 0;
   const float waves = 0.77F * real(plan.block_tiles) +
                       0.23F * real(ceil_div(plan.tiles - short_tiles, machine.multiprocessors));
-  const float packing =
-      plan.self_prepared
-          ? 0.26F * real(packed_chunks(shape, plan) * chunk_bytes / shape.element_bytes)
-          : 0;
-  const float compute =
-      packing + waves * tile_cycles(shape, machine, plan) + finishing_cycles(shape, plan);
+  const float compute = packing_cycles(shape, plan) + waves * tile_cycles(shape, machine, plan) +
+                        finishing_cycles(shape, plan);
   const float preparing = plan.self_prepared ? 0.F : plan.compact ? 10300.F : 3900.F;
   const float start =
       5200 + preparing * (shape.follows_statistics ? 0.37F : 1) + (plan.slides ? 2100.F : 0);
@@ -101,6 +107,12 @@ constexpr bool can_run(const ConvShape& shape, const Machine& machine, const Con
          (!plan.compact || fallback_plan(shape, machine, plan).slots >= 2);
 }
 
+/// Whether a group of taps lies so far apart that a stage for each would be cheaper.
+constexpr bool has_scattered_taps(const ConvShape& shape, const ConvPlan& plan) {
+  return plan.step_groups > 1 && plan.steps_per_stage > 1 &&
+         shape.dilation > plan.tile_length + 128;
+}
+
 /// Sliding, and then ever smaller stages. These repeat the halo but give more slots, so this stops
 /// once there are enough.
 template <class Visit>
@@ -108,6 +120,7 @@ constexpr void visit_stages(const ConvShape& shape, const Machine& machine, Conv
                             Visit& visit) {
   const auto offer = [&] {
     const ConvPlan plan = make_conv_plan(shape, machine, choice);
+    if (machine.wgmma && has_scattered_taps(shape, plan)) return 0;
     if (can_run(shape, machine, plan)) visit(plan);
     return plan.slots;
   };

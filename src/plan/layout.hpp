@@ -42,38 +42,63 @@ constexpr int raw_offset(int channels, int swizzle_shift, int channel, int chunk
   return ((chunk >> 3) * channels + channel) * line_bytes + ((chunk & 7) ^ swizzle) * chunk_bytes;
 }
 
-/// The channels `first`, `first + step` and so on.
+/// A plane's channels: `first`, `first + step` and so on, but going `back` after each pair.
 struct Channels {
   int first;
   int step = 1;
+  int back = 0;
 
-  [[nodiscard]] constexpr int at(int index) const { return first + index * step; }
+  [[nodiscard]] constexpr bool are_paired() const { return back != 0; }
+  [[nodiscard]] constexpr int at(int index) const {
+    return first + (index & 1) * step + (index >> 1) * (2 * step - back);
+  }
 };
 
 /// Which channels each plane holds. A plane of 16-bit elements transposes fastest if its rows are
 /// equally aligned, so blocks of 2, 4 or 8 planes deal out their channels in turn.
 class PlaneOrder {
  public:
-  constexpr PlaneOrder(int operand_bytes, int channels, std::int64_t pitch_bytes)
-      : width_(chunk_bytes / operand_bytes) {
-    while (operand_bytes == 2 && pitch_bytes * step_ % chunk_bytes != 0) step_ *= 2;
-    dealt_planes_ = channels / (width_ * step_) * step_;
+  constexpr PlaneOrder(int operand_bytes, int channels, std::int64_t pitch_bytes) {
+    while (operand_bytes == 2 && pitch_bytes * step() % chunk_bytes != 0) ++step_bits_;
+    paired_end_ = dealt_channels_ = channels & -(8 * step());
   }
 
-  [[nodiscard]] constexpr int step() const { return step_; }
-  [[nodiscard]] constexpr Channels channels_of(int plane) const {
-    if (plane >= dealt_planes_) return {plane * width_};
-    return {(plane & -step_) * width_ + (plane & (step_ - 1)), step_};
+  /// Where blocks have 8 planes, any further two can at least hold equally aligned pairs.
+  constexpr void pair_the_rest(int channels) {
+    if (step() == 8) paired_end_ = channels & -16;
   }
-  /// Counting through the planes.
+
+  [[nodiscard]] constexpr int step() const { return 1 << step_bits_; }
+  template <bool MayHavePairs = true>
+  [[nodiscard]] constexpr Channels channels_of(int plane, int operand_bytes) const {
+    if (operand_bytes == 4) return {4 * plane};
+    const int place = 8 * plane;
+    if (place >= paired_end_) return {place};
+    // Channels 0, 8, 1, 9 and so on.
+    if (MayHavePairs && place >= dealt_channels_) return {place - (plane & 1) * 4, 8, 15};
+    return {place - 7 * (plane & (step() - 1)), step()};
+  }
+
+  /// Places count through the planes.
   [[nodiscard]] constexpr int channel_at(int place) const {
-    return channels_of(place / width_).at(place % width_);
+    if (place >= paired_end_) return place;
+    return place < dealt_channels_ ? swap_bits(place, 3, step_bits_) : swap_bits(place, 1, 3);
+  }
+  [[nodiscard]] constexpr int place_of(int channel) const {
+    if (channel >= paired_end_) return channel;
+    return channel < dealt_channels_ ? swap_bits(channel, step_bits_, 3) : swap_bits(channel, 3, 1);
   }
 
  private:
-  int width_;
-  int step_ = 1;
-  int dealt_planes_ = 0;
+  /// Swaps an index's lowest `low` bits with the next `high`.
+  static constexpr int swap_bits(int index, int low, int high) {
+    const int within = index & ((1 << (low + high)) - 1);
+    return index - within + ((within & ((1 << low) - 1)) << high) + (within >> low);
+  }
+
+  int step_bits_ = 0;
+  int dealt_channels_ = 0;
+  int paired_end_ = 0;
 };
 
 /// A plane's rows are rearranged a block at a time.

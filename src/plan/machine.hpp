@@ -58,6 +58,7 @@ struct ConvShape {
   Addend addend = Addend::none;
   bool has_known_range = false;     ///< A norm's parameters say how large each channel should be.
   bool follows_statistics = false;  ///< Packing is then hidden behind them.
+  bool has_plain_weights = false;   ///< They have the elements' type, and rows of aligned chunks.
 
   bool operator==(const ConvShape&) const = default;
 

@@ -41,6 +41,7 @@ std::vector<ConvShape> random_shapes() {
     shapes.push_back(forward_shape(problem));
     shapes.back().addend = static_cast<Addend>(random() % 3);
     shapes.back().has_known_range = random() % 4 != 0;
+    shapes.back().has_plain_weights = problem.in_channels * problem.kernel_size % 8 == 0;
     shapes.push_back(input_gradient_shape(problem));
   }
   return shapes;
@@ -95,11 +96,38 @@ TEST(Layout, PlanesHoldEachChannelOnce) {
   }
 }
 
+void expect_places_agree(const PlaneOrder& order, int channels) {
+  for (int place = 0; place < round_up(channels, 16); ++place) {
+    const int channel = order.channel_at(place);
+    ASSERT_EQ(order.channels_of(place / 8, 2).at(place % 8), channel);
+    ASSERT_EQ(order.place_of(channel), place);
+  }
+}
+
+TEST(Layout, PlacesCountThroughThePlanes) {
+  for (int pitch = 2; pitch <= chunk_bytes; pitch += 2) {
+    for (int channels = 1; channels < 200; ++channels) {
+      PlaneOrder order(2, channels, pitch);
+      expect_places_agree(order, channels);
+      order.pair_the_rest(channels);
+      expect_places_agree(order, channels);
+    }
+  }
+}
+
+TEST(Layout, FurtherPlanesOfOddRowsHoldEquallyAlignedPairs) {
+  constexpr int pitch = 2 * 10001;
+  PlaneOrder order(2, 115, pitch);
+  order.pair_the_rest(115);
+  for (int place = 0; place < 112; place += 2)
+    EXPECT_EQ((order.channel_at(place + 1) - order.channel_at(place)) * pitch % chunk_bytes, 0);
+}
+
 TEST(Layout, WholeBlocksOfPlanesHoldEquallyAlignedRows) {
   for (int pitch = 2; pitch <= chunk_bytes; pitch += 2) {
     const PlaneOrder order(2, 64, pitch);
     for (int plane = 0; plane < 8; ++plane) {
-      EXPECT_EQ(order.channels_of(plane).step * pitch % chunk_bytes, 0) << "pitch " << pitch;
+      EXPECT_EQ(order.channels_of(plane, 2).step * pitch % chunk_bytes, 0) << "pitch " << pitch;
     }
   }
 }
@@ -147,7 +175,7 @@ void expect_each_channel_in_one_row(const ConvShape& shape, const ConvPlan& plan
   EXPECT_LE(plan.warp_channels, warp_rows(plan));
   std::set<int> channels;
   for (int warp = 0; warp < plan.channel_tiles * stacked_warps(plan); ++warp) {
-    const Channels own = channels_of_warp(warp, plan.warp_channels, plan.channel_step);
+    const RowChannels own = channels_of_warp(warp, plan.warp_channels, plan.channel_step);
     for (int row = 0; row < plan.warp_channels; ++row)
       EXPECT_TRUE(channels.insert(own.at(row)).second);
     EXPECT_EQ(own.first / plan.tile_channels, warp / stacked_warps(plan));
@@ -227,6 +255,25 @@ TEST(ConvPlan, WorkersOverlapOnRaggedRows) {
       EXPECT_EQ(plan.worker_length, 184) << length;
     }
   }
+}
+
+// tests/python/test_sweep.py counts on this.
+TEST(ConvPlan, BlocksPackSmallWeightsThemselves) {
+  for (const auto& [channels, taps] :
+       {std::pair{8, 3}, {12, 2}, {20, 6}, {24, 7}, {32, 11}, {40, 3}, {48, 3}, {64, 3}, {80, 1}}) {
+    for (const bool is_plain : {false, true}) {
+      ConvShape shape = layer_shape({2, channels, 301, taps, 3}, DataType::bf16);
+      shape.addend = Addend::input;
+      shape.has_plain_weights = is_plain;
+      const ConvPlan plan = plan_conv(shape, hopper);
+      EXPECT_TRUE(plan.self_prepared && plan.transposes_weights) << channels << " x " << taps;
+    }
+  }
+}
+
+TEST(ConvPlan, FarTapsGetAStageEach) {
+  const ConvPlan plan = plan_conv(layer_shape({8, 128, 32768, 3, 512}, DataType::bf16), hopper);
+  EXPECT_EQ(plan.steps_per_stage, 1);
 }
 
 void expect_parts_fit(const ConvShape& shape, const ConvPlan& plan) {

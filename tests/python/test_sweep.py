@@ -107,6 +107,18 @@ def test_rows_that_end_inside_an_overlap(gpu_target, length, dtype):
     check(Case(8, 96, length, kernel_size=5, dilation=3, dtype=dtype), gpu_target)
 
 
+@pytest.mark.parametrize("dtype", TYPES[1:], ids=type_name)
+@pytest.mark.parametrize(
+    ("channels", "taps"),
+    [(8, 3), (12, 2), (20, 6), (24, 7), (32, 11), (40, 3), (48, 3), (64, 3), (80, 1)],
+)
+def test_weights_that_a_block_packs_itself(gpu_target, channels, taps, dtype):
+    """tests/cpp/plan_test.cpp checks that Hopper's blocks do. Offset weights take the slow way."""
+    for length, offset in ((301, 0), (301, 1), (302, 0), (304, 0)):
+        case = Case(2, channels, length, taps, 3, dtype=dtype, norm="running", offset=offset)
+        check(case, gpu_target)
+
+
 @pytest.mark.parametrize("dtype", TYPES[:2], ids=type_name)
 @pytest.mark.parametrize("tile", TILES)
 def test_lengths_around_a_tile(target, tile, dtype):
@@ -155,6 +167,7 @@ EDGES = [
     Case(2, 64, 512, norm="running"),
     Case(1, 32, 511, kernel_size=11, dilation=4, offset=1),
     Case(1, 32, 1026, kernel_size=41, dilation=25, norm="running"),
+    Case(2, 20, 301, kernel_size=6, norm="running"),  # Weight rows that end inside a strip.
     Case(2, 96, 257, kernel_size=4, dilation=3, offset=3),
     Case(1, 200, 63, out_channels=136, residual=None, norm=None),
     Case(1, 8, 4099, dilation=1024),

@@ -17,7 +17,7 @@ struct RowTerms {
   float units[Groups]{};
 
   /// `warp` counts down the rows of all channel tiles.
-  __device__ void load(const ConvWork& work, Array bias, Channels channels, int warp) {
+  __device__ void load(const ConvWork& work, Array bias, plan::RowChannels channels, int warp) {
     LoadedValue loaded[Groups];
 #pragma unroll
     for (int group = 0; group < Groups; ++group) {
@@ -46,7 +46,8 @@ struct RowTerms {
 template <class Arch, class T, class Operand, class Form, Route Way, class Finisher>
 __device__ __forceinline__ bool consume_conv_stages(const ConvParams<Finisher>& params,
                                                     const ConvWork& work, Ring ring) {
-  using Engine = typename Arch::template ConvEngine<Operand, Form::columns>;
+  using Engine = typename Arch::template ConvEngine<Operand, Form::columns,
+                                                    transposes_weights<Arch, T, Finisher>>;
   using Sums = float[Engine::fragments][Form::columns / 2];
   constexpr bool is_compact = !std::is_same_v<T, Operand>;
   constexpr int groups = Form::folded ? 1 : 2 * Engine::fragments;

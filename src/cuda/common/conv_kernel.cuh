@@ -5,6 +5,7 @@
 
 #include "cuda/common/conv_consumer.cuh"
 #include "cuda/common/conv_producer.cuh"
+#include "cuda/common/transpose_weights.cuh"
 
 namespace atrous::cuda {
 
@@ -14,32 +15,40 @@ __device__ void prefetch_first_stages(const ConvWork& work) {
   if (work.tiles == 0) return;
   const Window<T> window =
       work.window_of<T>(work.tile_at(work.first_tile()), 0, 0, work.plan.window_rows);
-  const int channels =
-      min(work.shape.in_channels, work.plan.slots * plan::depth_channels(work.plan.operand_bytes));
 #pragma unroll 1
-  for (int channel = warp_index(); channel < channels; channel += plan::consumer_warps)
+  for (int channel = warp_index(); channel < work.ring_channels; channel += plan::consumer_warps)
     window.prefetch(channel);
 }
 
+/// `first` is this warp's first item, if they are packed one to a thread.
+template <class T, class Form, bool Transposed>
+__device__ void pack_in_block(const Preparation& work, int first, SharedAddress packed) {
+  if constexpr (Transposed) {
+    if (work.shape.has_plain_weights) return transpose_weights<T, Form::folded>(work, packed);
+  }
+#pragma unroll 1
+  for (; first < work.pack.items; first += consumer_threads) {
+    if (const int item = first + lane_index(); item < work.pack.items) {
+      pack_item<T, Form::split, Transposed>(work.shape, work.plan, work.pack, item,
+                                            Ring::pointer<Words>(packed));
+    }
+  }
+}
+
 /// A block makes its own norms and packed weights, while the producers wait for their first x.
-template <class T, bool Split>
+template <class T, class Form, bool Transposed>
 __device__ void prepare_in_block(const Preparation& work, const Ring& ring) {
   auto* norms = Ring::pointer<ChannelNorm>(ring.end() + work.plan.norms_offset);
-  auto* weights = Ring::pointer<Words>(ring.end() + work.plan.weights_offset);
   // By whole warps: a loop that ptxas takes to diverge costs the kernel its uniform registers.
   int first = 32 * warp_index();
 #pragma unroll 1
   for (; first < work.norm_items; first += consumer_threads) {
     const int item = first + lane_index();
-    norms[item / work.norm_lanes] = prepare_norm(work, item, blockIdx.x == 0);
+    norms[item >> work.norm_lane_bits] = prepare_norm(work, item, blockIdx.x == 0);
   }
   ring.mark_prepared();
-#pragma unroll 1
-  for (first -= work.norm_items; first < work.pack.items; first += consumer_threads) {
-    const int item = first + lane_index();
-    if (item < work.pack.items)
-      pack_item<T, Split>(work.shape, work.plan, work.pack, item, weights);
-  }
+  pack_in_block<T, Form, Transposed>(work, first - work.norm_items,
+                                     ring.end() + work.plan.weights_offset);
   ptx::fence_async_proxy();
   ptx::sync_threads(1, consumer_threads);
 }
@@ -48,16 +57,17 @@ template <class Arch, class T, class Operand, class Form, class Finisher>
 __device__ __forceinline__ bool start_and_consume(const ConvParams<Finisher>& params,
                                                   const ConvWork& work, const Ring& ring) {
   const bool is_self_prepared = std::is_same_v<T, Operand> && work.plan.self_prepared;
-  if (is_self_prepared)
+  if (is_self_prepared && static_cast<int>(blockIdx.x) < work.prefetching_blocks)
     prefetch_parameters(work, static_cast<int>(blockIdx.x * consumer_threads + threadIdx.x));
   if constexpr (Arch::is_hopper && !Finisher::is_gradient) {
     if (blockIdx.x == 0)
       prefetch_array(params.finisher.bias, work.shape.out_channels, static_cast<int>(threadIdx.x));
   }
-  if (Arch::is_hopper) prefetch_first_stages<T>(work);
+  if (Arch::is_hopper && is_self_prepared) prefetch_first_stages<T>(work);
   ptx::await_previous_kernel();
   ptx::release_next_kernel();
-  if (is_self_prepared) prepare_in_block<T, Form::split>(work, ring);
+  if (is_self_prepared)
+    prepare_in_block<T, Form, transposes_weights<Arch, T, Finisher>>(work, ring);
   if constexpr (!Form::split) {
     if (params.alignment.is_plain) [[likely]] {
       if (!params.alignment.is_ragged) [[likely]]
@@ -102,8 +112,7 @@ __global__ void __launch_bounds__(ring_threads, 1)
     Arch::template become_producer<consumer_registers>();
     play<T, compacts>(params, [&]<class Operand>(Operand, const ConvWork& work,
                                                  const Ring& ring) __attribute__((always_inline)) {
-      const Prologue prologue = Finisher::is_gradient ? Prologue{} : work.prologue;
-      return produce_conv_stages<Arch, T, Operand, Form::split>(work, prologue, ring);
+      return produce_conv_stages<Arch, T, Operand, Form, Finisher::is_gradient>(work, ring);
     });
   } else {
     Arch::template become_consumer<consumer_registers>();

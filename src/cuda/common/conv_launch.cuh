@@ -55,7 +55,8 @@ void launch_conv(const ConvOperands& operands, plan::ConvPlan plan, const Finish
                                      machine, context);
     }
     if (!plan.self_prepared && !plan.compact)
-      launch_prepare<Arch, T, Form::split>(work, machine, context);
+      launch_prepare<Arch, T, Form::split, transposes_weights<Arch, T, Finisher>>(work, machine,
+                                                                                  context);
     launch<Arch, conv_kernel<Arch, T, Form, Finisher>>(grid, context, params);
   });
 }

@@ -22,11 +22,13 @@ __device__ void request_weights(const ConvWork& work, const Ring& ring, int chan
 
 /// Teams of two warps, one to a plane, take stages in turn, so that their memory latencies overlap.
 /// Returns whether the values fit the `Operand` type.
-template <class Arch, class T, class Operand, bool Split>
-__device__ bool produce_conv_stages(const ConvWork& work, const Prologue& prologue, Ring ring) {
+template <class Arch, class T, class Operand, class Form, bool IsGradient>
+__device__ bool produce_conv_stages(const ConvWork& work, Ring ring) {
   constexpr bool is_compact = !std::is_same_v<T, Operand>;
+  constexpr bool has_pairs = stages_pairs(IsGradient, Form::columns) && !is_compact;
 
   const plan::ConvPlan& plan = work.plan;
+  const Prologue prologue = IsGradient ? Prologue{} : work.prologue;
   const bool is_self_prepared = !is_compact && plan.self_prepared;
   const int teams = plan::producer_teams(plan.slots);
   const int warp = warp_index() - plan::consumer_warps;
@@ -45,13 +47,14 @@ __device__ bool produce_conv_stages(const ConvWork& work, const Prologue& prolog
     const Tile tile = work.tile_at(tile_index);
     const auto [depth_product, step_group] = work.step_groups.divide(stage);
     const int first_step = step_group * plan.steps_per_stage;
-    const int plane_index = (Split ? depth_product / 3 : depth_product) * 2 + own_plane;
+    const int plane_index = (Form::split ? depth_product / 3 : depth_product) * 2 + own_plane;
     const bool slides =
         is_compact && plan.slides && tile_index != first_tile && tile.length_tile > 0;
     const int row = slides ? plan.kept_rows : staged_rows;
     const int end_row = is_compact ? plan::end_of_part(plan, row) : plan.window_rows;
     const Window<T> window = work.window_of<T>(tile, first_step, row, end_row);
-    const Channels channels = window.template channels_of<Operand>(plane_index);
+    const Channels channels =
+        work.input.order.channels_of<has_pairs>(plane_index, element_bytes<Operand>);
     const SharedAddress plane = ring.data() + plan::plane_lead_bytes + own_plane * plan.plane_bytes;
     const SharedAddress part = plane + row * plan::chunk_bytes;
     // Not an assignment in a later branch: ptxas 13.0 then works out `plane` from the new value.
@@ -61,7 +64,8 @@ __device__ bool produce_conv_stages(const ConvWork& work, const Prologue& prolog
             : lead_of(plane);
 
     ring.await_empty();
-    await_inputs(work.norm);  // No earlier, as the first addresses take long to work out.
+    // No earlier, as the first addresses take long to work out.
+    if (is_self_prepared) await_inputs(work.norm);
     if (slides) slide_plane(plane, plan.tile_length, plan.kept_rows);
     request_plane<T, Operand>(window, channels, part);
     if (!is_self_prepared) {
@@ -81,8 +85,8 @@ __device__ bool produce_conv_stages(const ConvWork& work, const Prologue& prolog
       staged_rows = end_row < plan.window_rows ? end_row : 0;
       if (staged_rows > 0) continue;
     } else {
-      finish_plane<T, Split>(window, prologue, channels, first_operand_part(depth_product % 3),
-                             part, norms);
+      finish_plane<T, Form::split>(window, prologue, channels,
+                                   first_operand_part(depth_product % 3), part, norms);
     }
     ring.mark_full();
     ring.advance(teams);

@@ -16,6 +16,13 @@ struct ConvForm {
   static constexpr bool split = Split;
 };
 
+template <class Arch, class T, class Finisher>
+inline constexpr bool transposes_weights =
+    plan::has_transposed_weights(Arch::is_hopper, element_bytes<T>, Finisher::is_gradient);
+
+/// See plan::PlaneOrder. Producers with the fewest registers are faster without that code.
+constexpr bool stages_pairs(bool is_gradient, int columns) { return !is_gradient && columns < 256; }
+
 /// What a compact plan needs beyond its fallback's memory.
 struct CompactBuffers {
   Words* packed_weights = nullptr;
@@ -44,10 +51,12 @@ struct ConvWork : Preparation {
   Prologue prologue;
   const float* output_units;  // Only if compact.
   int tiles;
-  int tile_stride;        // From one of a block's tiles to the next.
-  bool changes_channels;  // Between a block's tiles.
-  int stages;             // Of one tile.
-  int turns_per_slice;    // Of the epilogue.
+  int tile_stride;         // From one of a block's tiles to the next.
+  bool changes_channels;   // Between a block's tiles.
+  int stages;              // Of one tile.
+  int turns_per_slice;     // Of the epilogue.
+  int ring_channels;       // Of the input, that the slots hold at once.
+  int prefetching_blocks;  // Enough for a thread to each line of the weights.
   int stretches_per_sample;
   int last_length;     // Of a sample's last stretch.
   int most_reach;      // Of a patch.
@@ -59,8 +68,7 @@ struct ConvWork : Preparation {
   Divisor step_groups;
 
   ConvWork(const ConvOperands& operands, const plan::ConvPlan& conv_plan)
-      : ConvWork(operands, conv_plan,
-                 input_source(operands.shape, operands.input, conv_plan.operand_bytes)) {}
+      : ConvWork(operands, conv_plan, source_of(operands, conv_plan)) {}
 
   ConvWork(const ConvOperands& operands, const plan::ConvPlan& conv_plan, const Source& source)
       : Preparation(operands.shape, conv_plan, operands.weight, source.order, operands.norm,
@@ -73,6 +81,11 @@ struct ConvWork : Preparation {
         changes_channels(tile_stride % plan.channel_tiles != 0),
         stages(plan.depth_steps * shape.products * plan.step_groups),
         turns_per_slice(std::max(1, plan.turns / plan::deferred_slices(plan))),
+        ring_channels(
+            std::min(shape.in_channels, plan.slots * plan::depth_channels(plan.operand_bytes))),
+        prefetching_blocks(ceil_div(
+            pack.items,
+            consumer_threads * plan::line_bytes / (pack_item_values * size_of(pack.weight.type)))),
         stretches_per_sample(static_cast<int>(ceil_div(shape.out_length, plan.worker_length))),
         last_length(static_cast<int>((shape.out_length - 1) % plan.worker_length) + 1),
         most_reach(plan.worker_length +
@@ -100,7 +113,8 @@ struct ConvWork : Preparation {
     return {is_short ? rest - batch_long_tiles : sample,
             is_short ? long_tiles.value() : length_tile, channel_tile};
   }
-  __device__ Patch patch_at(int sample, Channels channels, int stretch, bool exists) const {
+  __device__ Patch patch_at(int sample, plan::RowChannels channels, int stretch,
+                            bool exists) const {
     const int later = stretches_per_sample - 1 - stretch;
     const int left = (later < 2 ? later : 2) * plan.worker_length + last_length;
     const int reach = !exists ? 0 : left < most_reach ? left : most_reach;
@@ -128,6 +142,13 @@ struct ConvWork : Preparation {
   }
 
  private:
+  static Source source_of(const ConvOperands& operands, const plan::ConvPlan& conv_plan) {
+    Source source = input_source(operands.shape, operands.input, conv_plan.operand_bytes);
+    if (stages_pairs(operands.shape.is_gradient, conv_plan.columns))
+      source.order.pair_the_rest(source.channels);
+    return source;
+  }
+
   int hop_after(int step) const {
     if (plan.steps_per_stage == 1) return 0;
     return (first_tap(step + 1) - first_tap(step)) * shape.dilation;

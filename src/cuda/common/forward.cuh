@@ -34,9 +34,8 @@ inline bool is_norm_given(const Problem& problem, const ForwardArgs& args) {
 }
 
 template <class Arch, class T>
-void run_forward(const Problem& problem, const ForwardArgs& args, const plan::Machine& machine,
-                 const plan::ConvPlan& plan, const Context& context) {
-  const plan::ConvShape shape = plan::forward_shape(problem);
+void run_forward(const Problem& problem, const ForwardArgs& args, const plan::ConvShape& shape,
+                 const plan::Machine& machine, const plan::ConvPlan& plan, const Context& context) {
   const ForwardWorkspace workspace(problem, context.workspace);
   ChannelNorm* table = args.saved_norm != nullptr ? args.saved_norm : workspace.norm;
   if (problem.norm == Norm::none) table = nullptr;
@@ -73,9 +72,13 @@ void forward(const Problem& problem, const ForwardArgs& args, const Context& con
   shape.has_known_range = problem.norm != Norm::none && !is_norm_given(problem, args) &&
                           (problem.pre.slope == 0 || problem.pre.slope >= least_compact_slope);
   shape.follows_statistics = problem.norm == Norm::batch;
+  const auto weight_bits = reinterpret_cast<std::intptr_t>(args.weight.data) |
+                           problem.in_channels * problem.kernel_size * shape.element_bytes;
+  shape.has_plain_weights =
+      args.weight.type == problem.type && weight_bits % plan::chunk_bytes == 0;
   const plan::ConvPlan plan = plan::plan_conv(shape, machine);
   with_element_type(problem.type, [&]<class T>(T) {
-    run_forward<Arch, T>(problem, args, machine, plan, context);
+    run_forward<Arch, T>(problem, args, shape, machine, plan, context);
   });
 }
 

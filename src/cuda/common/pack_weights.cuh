@@ -6,16 +6,22 @@
 
 namespace atrous::cuda {
 
-/// A thread loads this many weights at once: a chunk of input channels for a few output channels.
+/// A thread loads this many weights at once: a few chunks of the packed ones.
 inline constexpr int pack_item_values = 32;
+
+/// An item's input channels: a plane's, or half as many of twice the rows.
+constexpr int pack_item_channels(int operand_bytes, bool is_transposed) {
+  return plan::chunk_bytes / operand_bytes / (is_transposed ? 2 : 1);
+}
 
 /// Items run along taps first, then along whichever channels come next in memory.
 struct PackJob {
   Array weight;
   plan::PlaneOrder order;
   int row_groups;
-  int planes;
+  int channel_groups;
   int items;
+  Divisor taps;
   Divisor tap_slots;  // A folded step has two.
   Divisor inner;
   Divisor outer;
@@ -26,32 +32,32 @@ struct PackJob {
           plan::PlaneOrder plane_order)
       : weight(weights),
         order(plane_order),
-        row_groups(plan.channel_tiles * plan.tile_rows / (plan.folded ? 2 : 1) * plan::chunk_bytes /
-                   (plan.operand_bytes * pack_item_values)),
-        planes(2 * plan.depth_steps),
-        items(shape.products * row_groups * planes * plan.steps * (plan.folded ? 2 : 1)),
+        row_groups(plan.channel_tiles * plan.tile_rows / (plan.folded ? 2 : 1) *
+                   pack_item_channels(plan.operand_bytes, plan.transposes_weights) /
+                   pack_item_values),
+        channel_groups(plan.depth_steps * (plan.transposes_weights ? 4 : 2)),
+        items(shape.products * row_groups * channel_groups * plan.steps * (plan.folded ? 2 : 1)),
+        taps(shape.taps),
         tap_slots(plan.steps * (plan.folded ? 2 : 1)),
-        inner(shape.is_gradient ? row_groups : planes),
-        outer(shape.is_gradient ? planes : row_groups),
+        inner(shape.is_gradient ? row_groups : channel_groups),
+        outer(shape.is_gradient ? channel_groups : row_groups),
         warp_rows(plan::warp_rows(plan)),
         tile_rows(plan.tile_rows / (plan.folded ? 2 : 1)) {}
 };
 
-/// Rows and channels beyond the last ones repeat those.
+/// Rows beyond the last one repeat it.
 template <int Rows, int Channels>
 __device__ void load_weights(float (&values)[Rows][Channels], Array weight, unsigned first,
-                             unsigned row_stride, unsigned channel_stride, int last_row,
-                             int last_channel) {
+                             unsigned row_stride, int last_row,
+                             const unsigned (&channel_offsets)[Channels]) {
   const auto load = [&]<class Weight>(Weight) {
 #pragma unroll
     for (int row = 0; row < Rows; ++row) {
       const Weight* from =
           static_cast<const Weight*>(weight.data) + (first + min(row, last_row) * row_stride);
 #pragma unroll
-      for (int c = 0; c < Channels; ++c) {
-        values[row][c] =
-            element_of<Weight>(load_bits(from + min(c, last_channel) * channel_stride), 0);
-      }
+      for (int c = 0; c < Channels; ++c)
+        values[row][c] = element_of<Weight>(load_bits(from + channel_offsets[c]), 0);
     }
   };
   if (weight.type == DataType::f32) return load(float{});
@@ -72,10 +78,10 @@ __device__ float shared_weight(float value, bool takes_remainder) {
 }
 
 /// One thread's weights, which become operands of type `T`.
-template <class T>
+template <class T, bool Transposed = false>
 class PackItem {
  public:
-  static constexpr int channels = chunk_elements<T>;
+  static constexpr int channels = pack_item_channels(element_bytes<T>, Transposed);
   static constexpr int rows = pack_item_values / channels;
   using Values = float[rows][channels];
 
@@ -86,8 +92,11 @@ class PackItem {
     const auto [inner_index, inner] = job.inner.divide(slot_index);
     const auto [product, outer] = job.outer.divide(inner_index);
     product_ = product;
-    plane_ = shape.is_gradient ? outer : inner;
-    in_channels_ = job.order.channels_of(plane_);
+    const int channel_group = shape.is_gradient ? outer : inner;
+    plane_ = Transposed ? channel_group / 2 : channel_group;
+    first_place_ = Transposed ? channel_group % 2 * channels : 0;
+    in_channels_ = job.order.channels_of(plane_, element_bytes<T>);
+    in_channels_.first = in_channels_.at(first_place_);
     row_ = (shape.is_gradient ? inner : outer) * rows;
     step_ = plan.folded ? slot / 2 : slot;
     half_ = plan.folded ? slot % 2 : 0;
@@ -105,12 +114,13 @@ class PackItem {
     const int step = plan_.channel_step;
     const int first_row = min(plan::channels_of_warp(warp, plan_.warp_channels, step).at(row),
                               shape_.out_channels - 1);
+    unsigned channel_offsets[channels];
+#pragma unroll
+    for (int c = 0; c < channels; ++c) channel_offsets[c] = in_channel(c) * channel_stride;
     load_weights(values, job_.weight,
-                 first_row * row_stride + in_channel(0) * channel_stride +
-                     (shape_.is_gradient ? shape_.taps - 1 - tap_ : tap_),
-                 row_stride * step, channel_stride * in_channels_.step,
-                 (shape_.out_channels - 1 - first_row) >> (step - 1),
-                 shape_.in_channels - 1 - in_channel(0));
+                 first_row * row_stride + (shape_.is_gradient ? shape_.taps - 1 - tap_ : tap_),
+                 row_stride * step, (shape_.out_channels - 1 - first_row) >> (step - 1),
+                 channel_offsets);
   }
 
   template <class Change>
@@ -129,6 +139,7 @@ class PackItem {
         return tf32_operand<Split>(value, second_operand_part(product_));
       });
     }
+    // Only the last planes lack channels, and theirs are consecutive.
     if (const int count = shape_.in_channels - in_channels_.first; count < channels)
       change_each(values, [&](float value, int, int c) { return c < count ? value : 0; });
     if (plan_.folded && shape_.taps % 2 == 1 && tap_ == 1)
@@ -139,11 +150,10 @@ class PackItem {
     const auto [channel_tile, within] = job_.tile_rows.divide(row_);
     const int block = (channel_tile * plan_.depth_steps + plane_ / 2) * shape_.products + product_;
     packed += ((block * plan_.steps + step_) * 2 + plane_ % 2) * plan_.weight_plane_chunks +
-              (plan_.folded ? within / 8 * 16 + half_ * 8 + within % 8 : within);
+              (plan_.folded ? within / 8 * 16 + half_ * 8 + within % 8 : within) + first_place_;
 #pragma unroll
-    for (int row = 0; row < rows; ++row) {
-      packed[row] = make_chunk<T>([&](int c) { return values[row][c]; });
-    }
+    for (int i = 0; i < (Transposed ? channels : rows); ++i)
+      packed[i] = make_chunk<T>([&](int e) { return Transposed ? values[e][i] : values[i][e]; });
   }
 
  private:
@@ -152,6 +162,7 @@ class PackItem {
   const PackJob& job_;
   int product_;
   int plane_;
+  int first_place_;  // In the plane.
   plan::Channels in_channels_{0};
   int row_;
   int step_;
@@ -159,11 +170,11 @@ class PackItem {
   int tap_;
 };
 
-template <class T, bool Split>
+template <class T, bool Split, bool Transposed>
 __device__ void pack_item(const plan::ConvShape& shape, const plan::ConvPlan& plan,
                           const PackJob& job, int index, Words* packed) {
-  const PackItem<T> item(shape, plan, job, index);
-  typename PackItem<T>::Values values;
+  const PackItem<T, Transposed> item(shape, plan, job, index);
+  typename PackItem<T, Transposed>::Values values;
   item.load(values);
   item.template store<Split>(values, packed);
 }

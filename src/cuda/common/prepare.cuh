@@ -43,7 +43,7 @@ struct Preparation {
   PackJob pack;
   NormJob norm;
   Words* packed_weights;  // Unless the plan is self-prepared.
-  int norm_lanes;         // To a channel.
+  int norm_lane_bits;     // A power of two of lanes share a channel.
   int norm_items;
 
   Preparation(const plan::ConvShape& conv_shape, const plan::ConvPlan& conv_plan, Array weight,
@@ -53,12 +53,12 @@ struct Preparation {
         pack(shape, plan, weight, order),
         norm(norm_job),
         packed_weights(packed),
-        norm_lanes(norm.batch.least_lanes()),
+        norm_lane_bits(norm.batch.least_lane_bits()),
         norm_items(
             norm.table == nullptr && !plan.self_prepared
                 ? 0
-                : round_up(round_up(shape.in_channels, plan::depth_channels(plan.operand_bytes)) *
-                               norm_lanes,
+                : round_up(round_up(shape.in_channels, plan::depth_channels(plan.operand_bytes))
+                               << norm_lane_bits,
                            32)) {}
 };
 
@@ -87,9 +87,9 @@ __device__ inline void prefetch_parameters(const Preparation& work, int thread) 
 __device__ inline ChannelNorm prepare_norm(const Preparation& work, int item, bool records) {
   constexpr ChannelNorm identity{0, 1, 0, 1};
   const NormJob& job = work.norm;
-  const int lanes = work.norm_lanes;
+  const int lanes = 1 << work.norm_lane_bits;
   const bool exists = item < work.shape.in_channels * lanes;
-  const int place = exists ? item / lanes : 0;
+  const int place = exists ? item >> work.norm_lane_bits : 0;
   const int channel = work.pack.order.channel_at(place);
   if (job.table == nullptr) return identity;
   if (job.is_given) return exists ? job.table[channel] : identity;
@@ -116,20 +116,20 @@ __device__ inline ChannelNorm prepare_norm(const Preparation& work, int item, bo
   return norm;
 }
 
-/// The statistics kernel lets the next one start only once all before it have ended. So after it,
-/// x and the parameters are ready.
+/// The statistics and prepare kernels let the next one start only once x and the parameters are
+/// ready.
 __device__ inline void await_inputs(const NormJob& norm) {
   if (norm.batch.sums == nullptr) ptx::await_previous_kernel();
 }
 
 /// Items of the norm or the weights, one to a thread.
-template <class T, bool Split>
+template <class T, bool Split, bool Transposed>
 __device__ void prepare_item(const Preparation& work, int thread) {
   if (const int item = thread - work.norm_items; item < 0) {
     ptx::await_previous_kernel();
     prepare_norm(work, thread, true);
   } else if (item < work.pack.items) {
-    pack_item<T, Split>(work.shape, work.plan, work.pack, item, work.packed_weights);
+    pack_item<T, Split, Transposed>(work.shape, work.plan, work.pack, item, work.packed_weights);
   }
 }
 
@@ -142,21 +142,21 @@ Grid spread_grid(int blocks, int threads, const plan::Machine& machine) {
 
 inline constexpr int prepare_threads = 128;
 
-template <class Arch, class T, bool Split>
+template <class Arch, class T, bool Split, bool Transposed>
 __global__ void __launch_bounds__(prepare_threads)
     prepare_kernel(const __grid_constant__ Preparation work) {
   const auto thread = static_cast<int>(blockIdx.x * prepare_threads + threadIdx.x);
   prefetch_parameters(work, thread);
-  ptx::release_next_kernel();
   await_inputs(work.norm);
-  prepare_item<T, Split>(work, thread);
+  ptx::release_next_kernel();  // In this order: see await_inputs.
+  prepare_item<T, Split, Transposed>(work, thread);
 }
 
-template <class Arch, class T, bool Split>
+template <class Arch, class T, bool Split, bool Transposed>
 void launch_prepare(const Preparation& work, const plan::Machine& machine, const Context& context) {
   const int blocks = ceil_div(work.norm_items + work.pack.items, prepare_threads);
-  launch<Arch, prepare_kernel<Arch, T, Split>>(spread_grid<Arch>(blocks, prepare_threads, machine),
-                                               context, work);
+  launch<Arch, prepare_kernel<Arch, T, Split, Transposed>>(
+      spread_grid<Arch>(blocks, prepare_threads, machine), context, work);
 }
 
 }  // namespace atrous::cuda

@@ -17,7 +17,7 @@ struct CompactPreparation {
 __device__ inline void pack_compact_rows(const Preparation& work, int row_group,
                                          float* output_units) {
   using Item = PackItem<__half>;
-  const int items = work.pack.planes * work.pack.tap_slots.value();
+  const int items = work.pack.channel_groups * work.pack.tap_slots.value();
   const auto item_at = [&](int index) {
     return Item(work.shape, work.plan, work.pack, row_group * items + index);
   };
@@ -81,12 +81,13 @@ __global__ void __launch_bounds__(compact_threads)
   const auto block = static_cast<int>(blockIdx.x);
   const auto thread = static_cast<int>(threadIdx.x);
   prefetch_parameters(work.fallback, block * compact_threads + thread);
-  ptx::release_next_kernel();
   await_inputs(work.fallback.norm);
+  ptx::release_next_kernel();  // In this order: see await_inputs.
   if (const int row_groups = work.compact.pack.row_groups; block < row_groups) {
     pack_compact_rows(work.compact, block, work.output_units);
   } else {
-    prepare_item<float, false>(work.fallback, (block - row_groups) * compact_threads + thread);
+    prepare_item<float, false, false>(work.fallback,
+                                      (block - row_groups) * compact_threads + thread);
   }
 }
 

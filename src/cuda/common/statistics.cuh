@@ -28,8 +28,8 @@ struct PartialMoments {
 
   /// A lane loads all its parts at once.
   static constexpr int lane_parts = 8;
-  int least_lanes() const {
-    return static_cast<int>(std::bit_ceil(static_cast<unsigned>(ceil_div(parts, lane_parts))));
+  int least_lane_bits() const {
+    return std::countr_zero(std::bit_ceil(static_cast<unsigned>(ceil_div(parts, lane_parts))));
   }
 
   /// Called by a whole warp, a power of two of `lanes` to a channel.

@@ -64,10 +64,9 @@ class Window {
                             ? source.channels
                             : source.inner_channels) {}
 
-  template <class Operand = T>
+  /// Only for an order without pairs.
   __device__ Channels channels_of(int plane) const {
-    return sizeof(Operand) == 4 ? Channels{plane * chunk_elements<T>}
-                                : source_.order.channels_of(plane);
+    return source_.order.channels_of<false>(plane, element_bytes<T>);
   }
   __device__ bool has_channel(int channel) const { return channel < source_.channels; }
   __device__ bool is_empty(int first_channel) const {
@@ -84,7 +83,8 @@ class Window {
     return line_offset(channel) % plan::chunk_bytes / element_bytes<T>;
   }
   __device__ bool has_one_shift(Channels channels) const {
-    return (static_cast<unsigned>(source_.pitch) * channels.step) % plan::chunk_bytes == 0;
+    return !channels.are_paired() &&
+           (static_cast<unsigned>(source_.pitch) * channels.step) % plan::chunk_bytes == 0;
   }
   __device__ bool has_odd_stride() const { return (source_.pitch & element_bytes<T>) != 0; }
 

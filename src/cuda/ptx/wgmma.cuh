@@ -11,6 +11,7 @@ namespace atrous::cuda::ptx {
 
 // Operands are unswizzled, and their rows are 16 bytes of the reduction axis. Eight rows are
 // adjacent; `eight_rows_stride` leads to the next eight and `depth_stride` to the next 16 bytes.
+// A 16-bit A can have each of these 8 x 8 blocks transposed.
 
 __device__ inline std::uint32_t matrix_start(std::uint32_t address, std::uint32_t depth_stride) {
   return (address >> 4) + (depth_stride << 12);
@@ -83,9 +84,13 @@ __device__ void shrink_registers() {
   }
 
 #define ATROUS_WGMMA_SHARED_A(N, COUNT, OPERANDS)                                          \
-  template <class T>                                                                       \
+  template <class T, bool TransposesA>                                                     \
   __device__ void wgmma(float (&d)[COUNT], std::uint64_t a, std::uint64_t b) {             \
-    ATROUS_WGMMA_OF_T(N, COUNT, OPERANDS, ", 0, 0", "l"(a), "l"(b))                        \
+    if constexpr (TransposesA) {                                                           \
+      ATROUS_WGMMA_OF_T(N, COUNT, OPERANDS, ", 1, 0", "l"(a), "l"(b))                      \
+    } else {                                                                               \
+      ATROUS_WGMMA_OF_T(N, COUNT, OPERANDS, ", 0, 0", "l"(a), "l"(b))                      \
+    }                                                                                      \
   }
 
 #define ATROUS_WGMMA_REGISTER_A(N, COUNT, OPERANDS)                                        \

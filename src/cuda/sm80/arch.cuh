@@ -54,8 +54,9 @@ struct Arch {
   }
 
   /// A warp multiplies 32 rows of weights by `Columns` positions.
-  template <class T, int Columns>
+  template <class T, int Columns, bool TransposedWeights>
   struct ConvEngine : Waits {
+    static_assert(!TransposedWeights);
     static constexpr int warps = 1;
     static constexpr int rows = 32;
     static constexpr int fragments = 2;

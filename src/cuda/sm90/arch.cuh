@@ -42,7 +42,7 @@ struct Arch {
   };
 
   /// A warpgroup multiplies 64 rows of weights by `Columns` positions.
-  template <class T, int Columns>
+  template <class T, int Columns, bool TransposedWeights>
   struct ConvEngine : Waits {
     static constexpr int warps = 4;
     static constexpr int rows = 64;
@@ -68,8 +68,8 @@ struct Arch {
       ptx::wgmma_fence();
 #pragma unroll
       for (int i = 0; i < (Narrow ? 1 : Columns / width); ++i) {
-        ptx::wgmma<T>(parts[i], ptx::matrix_descriptor(weights, 128),
-                      ptx::matrix_descriptor(input + i * width, 128));
+        ptx::wgmma<T, TransposedWeights>(parts[i], ptx::matrix_descriptor(weights, 128),
+                                         ptx::matrix_descriptor(input + i * width, 128));
       }
       ptx::wgmma_commit();
     }
