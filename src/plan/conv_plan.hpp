@@ -118,7 +118,7 @@ constexpr int warp_channel_step(const Machine& machine, std::int64_t pitch_bytes
   return machine.wgmma && pitch_bytes % 4 != 0 ? 2 : 1;
 }
 
-/// The output channels of a warp's rows.
+/// The output channels of a warp's rows. With `Channels`' arithmetic, the widest kernels spill.
 struct RowChannels {
   int first;
   int step;
