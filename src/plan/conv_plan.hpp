@@ -275,7 +275,12 @@ constexpr std::int64_t pieces_per_row(const ConvShape& shape, const ConvPlan& pl
 inline constexpr int team_warps = 2;
 constexpr int producer_teams(int slots) { return std::min(slots, producer_warps / team_warps); }
 
-/// Packed weights are [channel tile][depth step][product][step][plane][row] chunks.
+/// Packed weights are [pass][step][plane][row] chunks, and passes are [channel tile][depth step]
+/// [product].
+constexpr int first_packed_chunk(const ConvPlan& plan, int pass, int step, int plane) {
+  return ((pass * plan.steps + step) * 2 + plane) * plan.weight_plane_chunks;
+}
+
 constexpr std::int64_t packed_chunks(const ConvShape& shape, const ConvPlan& plan) {
   return std::int64_t{plan.channel_tiles} * plan.depth_steps * shape.products * plan.steps * 2 *
          plan.tile_rows;

@@ -65,10 +65,9 @@ class WeightTransposer {
     const int place = work_.pack.order.place_of(channel);
     // Folded steps have two slots, and an odd kernel leaves slot 2 to share_tap_one.
     const int slot = tap + (Folded && tap > 1 ? work_.shape.taps & 1 : 0);
-    const int plane =
-        ((place >> 4) * plan.steps + (Folded ? slot >> 1 : slot)) * 2 + (place >> 3 & 1);
     const int chunk =
-        plane * plan.weight_plane_chunks + (Folded ? (slot & 1) * 8 : 0) + (place & 7);
+        plan::first_packed_chunk(plan, place >> 4, Folded ? slot >> 1 : slot, place >> 3 & 1) +
+        (Folded ? (slot & 1) * 8 : 0) + (place & 7);
     // Columns beyond the last plane all go to one spare chunk.
     const bool exists = place >> 4 < plan.depth_steps;
     const SharedAddress to = exists ? packed_ + chunk * plan::chunk_bytes : spare_;
@@ -90,7 +89,7 @@ __device__ void share_tap_one(const plan::ConvPlan& plan, SharedAddress packed) 
   const int row = lane_index() / 8 * 16 + lane_index() % 8;
 #pragma unroll 1
   for (int plane = warp_index(); plane < 2 * plan.depth_steps; plane += plan::consumer_warps) {
-    const int chunk = (plane / 2 * plan.steps * 2 + plane % 2) * plan.weight_plane_chunks + row;
+    const int chunk = plan::first_packed_chunk(plan, plane / 2, 0, plane % 2) + row;
     const SharedAddress first = packed + (chunk + 8) * plan::chunk_bytes;
     const SharedAddress second = packed + chunk * plan::chunk_bytes + plan.step_weight_bytes;
     const Words whole = ptx::load_shared_chunk(first);
