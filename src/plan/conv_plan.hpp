@@ -1,8 +1,9 @@
 // Tiling of the convolution kernel.
 //
 // A block's consumers are workers (2 warpgroups, or 8 warps), arranged in `row_workers` rows of
-// output channels by `column_workers` columns of positions. A tile's reduction is a series of
-// stages: 32 bytes of input channels by a group of steps. A step is one tap, or two when folded.
+// output channels by `column_workers` columns of positions, unless the plan is swapped. A tile's
+// reduction is a series of stages: 32 bytes of input channels by a group of steps. A step is one
+// tap, or two when folded.
 #pragma once
 
 #include <algorithm>
@@ -15,6 +16,11 @@ namespace atrous::plan {
 
 inline constexpr int max_tile_rows = 128;
 inline constexpr int min_compact_columns = 128;
+
+/// The tile of a swapped plan, and the channels that each of a worker's warps finishes.
+inline constexpr int swapped_positions = 192;
+inline constexpr int swapped_channels = 96;
+inline constexpr int swapped_warp_rows = swapped_channels / 4;
 
 /// What a warp's buffer holds of a tile.
 enum class Buffering : std::uint8_t {
@@ -46,11 +52,14 @@ struct ConvChoice {
   /// Neighbouring workers share a few columns, so that ragged rows have loose ends only where they
   /// start and end.
   bool overlaps = false;
+  /// The matrix instructions take positions as their rows, so a tile can have 96 channels. Each
+  /// worker has tiles of its own.
+  bool swapped = false;
 };
 
 struct ConvPlan : ConvChoice {
   int column_workers;
-  bool stashes;  ///< Whether `buffering` is `stashed`.
+  bool stashes;  ///< Whether `buffering` is `stashed`. The kernels test a flag more quickly.
   int operand_bytes;
   /// A chunk of packed weights holds eight rows, rather than a plane's eight input channels.
   bool transposes_weights;
@@ -132,7 +141,9 @@ constexpr RowChannels channels_of_warp(int warp, int warp_channels, int step) {
 }
 
 /// How many warps lie one above the other in a tile, and how many channels each has room for.
-constexpr int stacked_warps(const ConvPlan& plan) { return consumer_warps / plan.column_workers; }
+constexpr int stacked_warps(const ConvPlan& plan) {
+  return consumer_warps / (plan.swapped ? 2 : plan.column_workers);
+}
 constexpr int warp_rows(const ConvPlan& plan) {
   return plan.tile_rows / (plan.folded ? 2 : 1) / stacked_warps(plan);
 }
@@ -210,12 +221,14 @@ constexpr ConvPlan make_conv_plan(const ConvShape& shape, const Machine& machine
                                   const ConvChoice& choice) {
   ConvPlan plan{};
   static_cast<ConvChoice&>(plan) = choice;
-  plan.column_workers = (machine.wgmma ? 2 : consumer_warps) / choice.row_workers;
+  plan.column_workers =
+      choice.swapped ? 1 : (machine.wgmma ? 2 : consumer_warps) / choice.row_workers;
   plan.operand_bytes = operand_bytes_of(shape, choice);
   plan.transposes_weights =
       has_transposed_weights(machine.wgmma, shape.element_bytes, shape.is_gradient);
 
-  plan.tile_rows = choice.row_workers * (machine.wgmma ? 64 : 32);
+  plan.tile_rows =
+      choice.swapped ? swapped_channels : choice.row_workers * (machine.wgmma ? 64 : 32);
   plan.channel_tiles = ceil_div(shape.out_channels, stacked_warps(plan) * warp_rows(plan));
   plan.warp_channels =
       round_up(ceil_div(shape.out_channels, plan.channel_tiles * stacked_warps(plan)), 4);

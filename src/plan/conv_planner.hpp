@@ -30,17 +30,28 @@ constexpr float handover_cycles(const ConvPlan& plan) {
   return real(plan.columns) * (plan.folded ? 5.4F : 3.9F);
 }
 
+/// What one step of a tile takes of the tensor cores' time.
+constexpr float multiplying_cycles(const Machine& machine, const ConvPlan& plan) {
+  if (plan.swapped) return swapped_positions * swapped_channels / 128.F;
+  return real(machine.wgmma ? plan.columns : 3 * plan.columns);
+}
+
+/// What it takes of shared memory's.
+constexpr float operand_cycles(const Machine& machine, const ConvPlan& plan) {
+  if (plan.swapped) return swapped_positions * (64 + swapped_channels) / 256.F;
+  const float columns = real(plan.columns);
+  return machine.wgmma ? columns / 2 + 32 * real(ceil_div(plan.columns, 192)) : 2 * columns;
+}
+
 constexpr float tile_cycles(const ConvShape& shape, const Machine& machine, const ConvPlan& plan) {
   const float rows = real(plan.window_rows);
-  const float columns = real(plan.columns);
   const float steps = real(plan.steps) / real(plan.step_groups);
   const float stages = real(plan.depth_steps) * real(shape.products) * real(plan.step_groups);
   const float finishing = finishing_cycles(shape, plan);
 
   // A stage is bound by the tensor cores, shared memory's bandwidth, or the time to refill a slot.
-  const float multiply = steps * (machine.wgmma ? columns : 3 * columns);
-  const float operands =
-      machine.wgmma ? columns / 2 + 32 * real(ceil_div(plan.columns, 192)) : 2 * columns;
+  const float multiply = steps * multiplying_cycles(machine, plan);
+  const float operands = operand_cycles(machine, plan);
   const float shared =
       steps * (operands + (plan.resident ? 0 : real(plan.step_weight_bytes) / 128)) + rows;
   const float refill = 2600 + 1.4F * rows;
@@ -49,7 +60,10 @@ constexpr float tile_cycles(const ConvShape& shape, const Machine& machine, cons
   const float block = stages * stage + tile_bytes(shape, plan) * (plan.stashes ? 0.039F : 0.029F) +
                       (plan.buffering == Buffering::half ? 0.31F * finishing : 0);
 
-  // A consumer waits for its own matrix instructions, and does all else one thing at a time.
+  // A consumer waits for its own matrix instructions, and does all else one thing at a time. A
+  // swapped one has the time of two tiles for that.
+  if (plan.swapped)
+    return overlapped(block, (stages * multiply + finishing + handover_cycles(plan)) / 2, 0.19F);
   const float consumer = stages * (machine.wgmma ? multiply / 2 : multiply) +
                          360 * real(plan.turns) + finishing + handover_cycles(plan);
   return overlapped(block, consumer, 0.19F);
@@ -159,6 +173,26 @@ constexpr void visit_layouts(const ConvShape& shape, const Machine& machine, Con
   }
 }
 
+/// For channel counts that would leave a quarter or more of the tallest tiles empty.
+template <class Visit>
+constexpr void visit_swapped(const ConvShape& shape, const Machine& machine, Visit& visit) {
+  const int channel_tiles = ceil_div(shape.out_channels, swapped_channels);
+  if (!has_transposed_weights(machine.wgmma, shape.element_bytes, shape.is_gradient) ||
+      shape.out_channels <= 64 || channel_tiles > ceil_div(shape.out_channels, max_tile_rows))
+    return;
+  for (const bool overlaps : {false, true}) {
+    for (const bool resident : {true, false}) {
+      if ((overlaps && !shape.is_ragged()) || (resident && channel_tiles > 1)) continue;
+      const ConvPlan plan = make_conv_plan(shape, machine,
+                                           {.columns = swapped_positions,
+                                            .resident = resident,
+                                            .overlaps = overlaps,
+                                            .swapped = true});
+      if (plan.slots > 2) visit(plan);  // A worker holds two at once.
+    }
+  }
+}
+
 /// Calls `visit` with each plan that fits and has a kernel.
 template <class Visit>
 constexpr void for_each_conv_plan(const ConvShape& shape, const Machine& machine, Visit visit) {
@@ -185,6 +219,7 @@ constexpr void for_each_conv_plan(const ConvShape& shape, const Machine& machine
       }
     }
   }
+  visit_swapped(shape, machine, visit);
 }
 
 inline ConvPlan choose_conv_plan(const ConvShape& shape, const Machine& machine) {

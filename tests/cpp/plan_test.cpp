@@ -271,6 +271,47 @@ TEST(ConvPlan, BlocksPackSmallWeightsThemselves) {
   }
 }
 
+// tests/python/test_swapped_tiles.py counts on this.
+TEST(ConvPlan, ChannelsThatFillThreeQuartersOfATileAreSwapped) {
+  const std::vector<std::array<int, 6>> layers{
+      {7, 96, 96, 10001, 5, 3},  {24, 96, 96, 10001, 5, 3}, {5, 96, 96, 15000, 5, 3},
+      {130, 96, 96, 190, 5, 3},  {8, 90, 90, 6002, 11, 3},  {8, 136, 136, 4346, 5, 3},
+      {8, 136, 136, 1346, 5, 3}, {8, 136, 136, 1352, 5, 3}, {4, 264, 264, 7307, 5, 8},
+      {16, 16, 96, 5003, 21, 1}, {8, 300, 96, 6000, 1, 1},  {8, 300, 65, 6000, 2, 7}};
+  for (const auto& [batch, channels, out_channels, length, taps, dilation] : layers) {
+    ConvShape shape = layer_shape({batch, channels, length, taps, dilation}, DataType::bf16);
+    shape.out_channels = out_channels;
+    shape.has_plain_weights = channels * taps % 8 == 0;
+    for (const Addend addend : {Addend::none, Addend::input, Addend::other}) {
+      shape.addend = addend;
+      for (const bool follows_statistics : {false, true}) {
+        shape.follows_statistics = follows_statistics;
+        EXPECT_TRUE(plan_conv(shape, hopper).swapped) << channels << " x " << length;
+      }
+    }
+  }
+}
+
+void expect_one_buffer_of_rows(const ConvShape& shape, const ConvPlan& plan) {
+  EXPECT_EQ(warp_rows(plan), swapped_warp_rows);
+  EXPECT_EQ(plan.buffer_bytes, swapped_warp_rows * piece_pitch(shape.element_bytes, plan.columns));
+}
+
+TEST(ConvPlan, SwappedPlansAreWhatTheirKernelAssumes) {
+  int swapped_plans = 0;
+  for (const ConvShape& shape : random_shapes()) {
+    for_each_conv_plan(shape, hopper, [&](const ConvPlan& plan) {
+      if (!plan.swapped) return;
+      ++swapped_plans;
+      expect_sound(shape, hopper, plan);
+      expect_each_channel_in_one_row(shape, plan);
+      expect_one_buffer_of_rows(shape, plan);
+      EXPECT_TRUE(plan.transposes_weights && plan.step_groups == 1 && !plan.self_prepared);
+    });
+  }
+  EXPECT_GT(swapped_plans, 10);
+}
+
 TEST(ConvPlan, FarTapsGetAStageEach) {
   const ConvPlan plan = plan_conv(layer_shape({8, 128, 32768, 3, 512}, DataType::bf16), hopper);
   EXPECT_EQ(plan.steps_per_stage, 1);

@@ -60,9 +60,6 @@ __device__ __forceinline__ bool consume_conv_stages(const ConvParams<Finisher>& 
   const auto first_warp_of = [&](const Tile& tile) {
     return (tile.channel_tile * plan.row_workers + worker.row) * Engine::warps;
   };
-  const auto channels_of = [&](int warp) {
-    return plan::channels_of_warp(warp, plan.warp_channels, plan.channel_step);
-  };
 
   RowTerms<groups, is_compact> terms;
   bool loads_terms = true;
@@ -72,7 +69,7 @@ __device__ __forceinline__ bool consume_conv_stages(const ConvParams<Finisher>& 
     if constexpr (!Finisher::is_gradient) {
       if (loads_terms) {
         const int own_warp = first_warp_of(work.tile_at(index)) + worker.warp % Engine::warps;
-        terms.load(work, params.finisher.bias, channels_of(own_warp), own_warp);
+        terms.load(work, params.finisher.bias, work.channels_of_warp(own_warp), own_warp);
       }
       // Only Hopper has the registers to keep them.
       loads_terms = !Arch::is_hopper || work.changes_channels;
@@ -84,8 +81,9 @@ __device__ __forceinline__ bool consume_conv_stages(const ConvParams<Finisher>& 
     const int first_warp = first_warp_of(tile);
     const bool has_work = (stretch < work.stretches_per_sample) &
                           (first_warp * plan.warp_channels < work.shape.out_channels);
-    const Patch patch = work.patch_at(
-        tile.sample, channels_of(first_warp + worker.warp % Engine::warps), stretch, has_work);
+    const Patch patch =
+        work.patch_at(tile.sample, work.channels_of_warp(first_warp + worker.warp % Engine::warps),
+                      stretch, has_work);
     Sums sums{};
     Sums totals{};
     auto& results = Form::split ? totals : sums;

@@ -1,10 +1,12 @@
 // The fused convolution: one persistent block to a multiprocessor. Producer warps stage x and the
-// weights into a ring; consumer warps multiply them, weights as rows and positions as columns, and
-// finish the results. `Arch` supplies the matrix instructions. See plan/conv_plan.hpp.
+// weights into a ring; consumer warps multiply them, weights as rows and positions as columns
+// unless the plan is swapped, and finish the results. `Arch` supplies the matrix instructions. See
+// plan/conv_plan.hpp.
 #pragma once
 
 #include "cuda/common/conv_consumer.cuh"
 #include "cuda/common/conv_producer.cuh"
+#include "cuda/common/swapped_consumer.cuh"
 #include "cuda/common/transpose_weights.cuh"
 
 namespace atrous::cuda {
@@ -53,10 +55,22 @@ __device__ void prepare_in_block(const Preparation& work, const Ring& ring) {
   ptx::sync_threads(1, consumer_threads);
 }
 
+template <class Arch, class T, class Operand, class Form, Route Way, class Finisher>
+__device__ __forceinline__ bool consume_stages(const ConvParams<Finisher>& params,
+                                               const ConvWork& work, const Ring& ring) {
+  if constexpr (Form::swapped) {
+    consume_swapped_stages<Arch, T, Way>(params, work, ring);
+    return true;
+  } else {
+    return consume_conv_stages<Arch, T, Operand, Form, Way>(params, work, ring);
+  }
+}
+
 template <class Arch, class T, class Operand, class Form, class Finisher>
 __device__ __forceinline__ bool start_and_consume(const ConvParams<Finisher>& params,
                                                   const ConvWork& work, const Ring& ring) {
-  const bool is_self_prepared = std::is_same_v<T, Operand> && work.plan.self_prepared;
+  const bool is_self_prepared =
+      std::is_same_v<T, Operand> && !Form::swapped && work.plan.self_prepared;
   if (is_self_prepared && static_cast<int>(blockIdx.x) < work.prefetching_blocks)
     prefetch_parameters(work, static_cast<int>(blockIdx.x * consumer_threads + threadIdx.x));
   if constexpr (Arch::is_hopper && !Finisher::is_gradient) {
@@ -71,12 +85,12 @@ __device__ __forceinline__ bool start_and_consume(const ConvParams<Finisher>& pa
   if constexpr (!Form::split) {
     if (params.alignment.is_plain) [[likely]] {
       if (!params.alignment.is_ragged) [[likely]]
-        return consume_conv_stages<Arch, T, Operand, Form, Route::aligned>(params, work, ring);
+        return consume_stages<Arch, T, Operand, Form, Route::aligned>(params, work, ring);
       if constexpr (Arch::is_hopper)
-        return consume_conv_stages<Arch, T, Operand, Form, Route::ragged>(params, work, ring);
+        return consume_stages<Arch, T, Operand, Form, Route::ragged>(params, work, ring);
     }
   }
-  return consume_conv_stages<Arch, T, Operand, Form, Route::general>(params, work, ring);
+  return consume_stages<Arch, T, Operand, Form, Route::general>(params, work, ring);
 }
 
 template <class Arch, class T, class Form, class Finisher>
@@ -86,7 +100,7 @@ inline constexpr bool can_compact =
 
 /// Plays a warp's role on all the block's tiles: with compact operands if they are planned, and
 /// with `T` if they are not, or did not fit.
-template <class T, bool CanCompact, class Params, class Role>
+template <class T, class Form, bool CanCompact, class Params, class Role>
 __device__ __forceinline__ void play(const Params& params, Role role) {
   if constexpr (CanCompact) {
     if (params.work.plan.compact) {
@@ -96,7 +110,7 @@ __device__ __forceinline__ void play(const Params& params, Role role) {
     }
   }
   const Ring ring(params.fallback.plan.slots, params.fallback.plan.slot_bytes);
-  ring.initialize(plan::team_warps);
+  ring.initialize(plan::team_warps, Form::stage_readers);
   role(T{}, params.fallback, ring);
 }
 
@@ -107,20 +121,22 @@ __global__ void __launch_bounds__(ring_threads, 1)
   // A gradient has two sides to load, and its producers no norm to apply.
   constexpr int consumer_registers =
       200 + (Finisher::is_gradient ? 8 : 0) + (Form::columns == 256 ? 8 : 0);
+  const auto produce = []<class Operand>(Operand, const ConvWork& work,
+                                         const Ring& ring) __attribute__((always_inline)) {
+    return produce_conv_stages<Arch, T, Operand, Form, Finisher::is_gradient>(work, ring);
+  };
+  const auto consume = [&params]<class Operand>(Operand, const ConvWork& work, const Ring& ring)
+                           __attribute__((always_inline)) {
+                             return start_and_consume<Arch, T, Operand, Form>(params, work, ring);
+                           };
   // Only a kernel's first 128 KB are fetched ahead. With this test ptxas puts the producers first.
   if ((warp_index() & plan::consumer_warps) != 0) {
     Arch::template become_producer<consumer_registers>();
-    play<T, compacts>(params, [&]<class Operand>(Operand, const ConvWork& work,
-                                                 const Ring& ring) __attribute__((always_inline)) {
-      return produce_conv_stages<Arch, T, Operand, Form, Finisher::is_gradient>(work, ring);
-    });
+    play<T, Form, compacts>(params, produce);
   } else {
     Arch::template become_consumer<consumer_registers>();
     Arch::begin_turns(warp_index());
-    play<T, compacts>(params, [&]<class Operand>(Operand, const ConvWork& work,
-                                                 const Ring& ring) __attribute__((always_inline)) {
-      return start_and_consume<Arch, T, Operand, Form>(params, work, ring);
-    });
+    play<T, Form, compacts>(params, consume);
   }
 }
 

@@ -8,11 +8,14 @@
 namespace atrous::cuda {
 
 /// Calls `action` with the form that has a kernel for this plan.
-template <class Arch, class T, class Action>
+template <class Arch, class T, class Finisher, class Action>
 void with_conv_form(const plan::ConvShape& shape, const plan::ConvPlan& plan, Action action) {
   constexpr int widest = Arch::is_hopper ? 256 : 64;
   if constexpr (std::is_same_v<T, float>) {
     if (shape.products > 1) return action(ConvForm<widest / 2, false, true>{});
+  }
+  if constexpr (transposes_weights<Arch, T, Finisher>) {
+    if (plan.swapped) return action(SwappedForm{});
   }
   if constexpr (Arch::is_hopper) {
     const auto with_width = [&]<int Columns>() {
@@ -48,7 +51,7 @@ void launch_conv(const ConvOperands& operands, plan::ConvPlan plan, const Finish
       {finisher, plan.channel_step, element_bytes<T>}};
   const Grid grid{plan.blocks, ring_threads,
                   std::max(plan.shared_bytes, params.fallback.plan.shared_bytes)};
-  with_conv_form<Arch, T>(shape, plan, [&]<class Form>(Form) {
+  with_conv_form<Arch, T, Finisher>(shape, plan, [&]<class Form>(Form) {
     if constexpr (can_compact<Arch, T, Form, Finisher>) {
       if (plan.compact)
         launch_prepare_compact<Arch>({work, params.fallback, operands.compact.output_units},

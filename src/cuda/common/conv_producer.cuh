@@ -29,7 +29,7 @@ __device__ bool produce_conv_stages(const ConvWork& work, Ring ring) {
 
   const plan::ConvPlan& plan = work.plan;
   const Prologue prologue = IsGradient ? Prologue{} : work.prologue;
-  const bool is_self_prepared = !is_compact && plan.self_prepared;
+  const bool is_self_prepared = !is_compact && !Form::swapped && plan.self_prepared;
   const int teams = plan::producer_teams(plan.slots);
   const int warp = warp_index() - plan::consumer_warps;
   const int own_plane = warp % plan::team_warps;

@@ -9,12 +9,15 @@
 namespace atrous::cuda {
 
 /// What a convolution kernel is compiled for.
-template <int Columns, bool Folded = false, bool Split = false>
+template <int Columns, bool Folded = false, bool Split = false, bool Swapped = false>
 struct ConvForm {
   static constexpr int columns = Columns;
   static constexpr bool folded = Folded;
   static constexpr bool split = Split;
+  static constexpr bool swapped = Swapped;
+  static constexpr int stage_readers = plan::consumer_warps / (Swapped ? 2 : 1);
 };
+using SwappedForm = ConvForm<plan::swapped_positions, false, false, true>;
 
 template <class Arch, class T, class Finisher>
 inline constexpr bool transposes_weights =
@@ -112,6 +115,10 @@ struct ConvWork : Preparation {
     const bool is_short = rest >= batch_long_tiles;
     return {is_short ? rest - batch_long_tiles : sample,
             is_short ? long_tiles.value() : length_tile, channel_tile};
+  }
+  /// `warp` counts down the rows of all channel tiles.
+  __device__ plan::RowChannels channels_of_warp(int warp) const {
+    return plan::channels_of_warp(warp, plan.warp_channels, plan.channel_step);
   }
   __device__ Patch patch_at(int sample, plan::RowChannels channels, int stretch,
                             bool exists) const {

@@ -76,6 +76,14 @@ class Epilogue {
     buffer_.template store<Buffer::pieces / 2, Buffer::pieces, !is_aligned>(sums, lane_);
   }
 
+  /// For results that are already in the buffer. Two batches of loads are faster than one.
+  __device__ void finish_at_once(const Patch& patch) {
+    held_ = patch;
+    next_ = 0;
+    locate();
+    hurry<Buffer::slices / 2>(slices());
+  }
+
   __device__ void end() {
     ptx::await_copies<0>();
     hurry<most_loads>(slices());

@@ -37,7 +37,9 @@ class ResultBuffer {
   }
 
   __device__ SharedAddress row_of(unsigned slice, unsigned row) const {
-    return base_ + ((slice & (2 * held_pieces_ - 1)) * 4 + row) * pitch;
+    // Wraps round if it holds half, which a swapped tile's three pieces never do.
+    if constexpr (pieces != 3) slice &= 2 * held_pieces_ - 1;
+    return base_ + (slice * 4 + row) * pitch;
   }
 
   /// The stash follows the results. Each lane has `lines` chunks and a word of each slice.

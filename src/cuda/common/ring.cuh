@@ -16,10 +16,11 @@ class Ring {
   }
 
   /// Called by the whole block.
-  __device__ void initialize(int producers_per_slot) const {
+  __device__ void initialize(int producers_per_slot,
+                             int consumers_per_slot = plan::consumer_warps) const {
     if (const int slot = static_cast<int>(threadIdx.x); slot < slots_) {
       ptx::barrier_init(full_barrier(slot), producers_per_slot);
-      ptx::barrier_init(empty_barrier(slot), plan::consumer_warps);
+      ptx::barrier_init(empty_barrier(slot), consumers_per_slot);
       if (slot == 0) ptx::barrier_init(prepared_barrier(), plan::consumer_warps);
       ptx::fence_async_proxy();
     }
@@ -46,6 +47,11 @@ class Ring {
       slot_ -= slots_;
       parity_ ^= 1;
     }
+  }
+
+  __device__ void skip(int count) {
+#pragma unroll 1
+    for (slot_ += count; slot_ >= slots_; slot_ -= slots_) parity_ ^= 1;
   }
 
   __device__ int slot() const { return slot_; }

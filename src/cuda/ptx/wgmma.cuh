@@ -11,7 +11,7 @@ namespace atrous::cuda::ptx {
 
 // Operands are unswizzled, and their rows are 16 bytes of the reduction axis. Eight rows are
 // adjacent; `eight_rows_stride` leads to the next eight and `depth_stride` to the next 16 bytes.
-// A 16-bit A can have each of these 8 x 8 blocks transposed.
+// A 16-bit operand can have each of these 8 x 8 blocks transposed.
 
 __device__ inline std::uint32_t matrix_start(std::uint32_t address, std::uint32_t depth_stride) {
   return (address >> 4) + (depth_stride << 12);
@@ -109,5 +109,11 @@ ATROUS_WGMMA_REGISTER_A("n64", 32, "{%32, %33, %34, %35}, %36")
 ATROUS_WGMMA_REGISTER_A("n96", 48, "{%48, %49, %50, %51}, %52")
 ATROUS_WGMMA_REGISTER_A("n128", 64, "{%64, %65, %66, %67}, %68")
 // clang-format on
+
+/// The same for 96 columns of a 16-bit `T`, with B transposed.
+template <class T>
+__device__ void wgmma_transposing_b(float (&d)[48], std::uint64_t a, std::uint64_t b) {
+  ATROUS_WGMMA_OF_T("n96", 48, "%48, %49", ", 0, 1", "l"(a), "l"(b))
+}
 
 }  // namespace atrous::cuda::ptx

@@ -29,6 +29,9 @@ struct Arch {
     ptx::arrive_threads_if(condition, 3 - worker, consumer_threads);
   }
   __device__ static void begin_turns(int warp) { end_turn_if(warp >= 4, 1); }
+  __device__ static void sync_worker(int worker) {
+    ptx::sync_threads(4 + worker, consumer_threads / 2);
+  }
 
   struct Waits {
     __device__ static void await_all_but_last() { ptx::wgmma_wait<1>(); }
@@ -70,6 +73,29 @@ struct Arch {
       for (int i = 0; i < (Narrow ? 1 : Columns / width); ++i) {
         ptx::wgmma<T, TransposedWeights>(parts[i], ptx::matrix_descriptor(weights, 128),
                                          ptx::matrix_descriptor(input + i * width, 128));
+      }
+      ptx::wgmma_commit();
+    }
+  };
+
+  /// A warpgroup multiplies a swapped tile's positions, 64 at a time, by its channels' weights.
+  template <class T>
+  struct SwappedEngine : Waits {
+    static constexpr int warps = 4;
+    static constexpr int fragments = plan::swapped_positions / 64;
+
+    /// Adding 1 moves it on by a chunk.
+    __device__ static unsigned operand(SharedAddress address, int plane_bytes) {
+      return ptx::matrix_start(address, plane_bytes);
+    }
+
+    __device__ static void multiply(float (&sums)[fragments][plan::swapped_channels / 2],
+                                    unsigned input, unsigned weights) {
+      ptx::wgmma_fence();
+#pragma unroll
+      for (int f = 0; f < fragments; ++f) {
+        ptx::wgmma_transposing_b<T>(sums[f], ptx::matrix_descriptor(input + 64 * f, 128),
+                                    ptx::matrix_descriptor(weights, 128));
       }
       ptx::wgmma_commit();
     }
