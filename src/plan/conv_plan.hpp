@@ -288,10 +288,10 @@ constexpr std::int64_t pieces_per_row(const ConvShape& shape, const ConvPlan& pl
 inline constexpr int team_warps = 2;
 constexpr int producer_teams(int slots) { return std::min(slots, producer_warps / team_warps); }
 
-/// Packed weights are [pass][step][plane][row] chunks, and passes are [channel tile][depth step]
+/// Packed weights are [slab][step][plane][row] chunks, and slabs are [channel tile][depth step]
 /// [product].
-constexpr int first_packed_chunk(const ConvPlan& plan, int pass, int step, int plane) {
-  return ((pass * plan.steps + step) * 2 + plane) * plan.weight_plane_chunks;
+constexpr int first_packed_chunk(const ConvPlan& plan, int slab, int step, int plane) {
+  return ((slab * plan.steps + step) * 2 + plane) * plan.weight_plane_chunks;
 }
 
 constexpr std::int64_t packed_chunks(const ConvShape& shape, const ConvPlan& plan) {

@@ -12,8 +12,8 @@ template <class Arch>
 __device__ void request_weights(const ConvWork& work, const Ring& ring, int channel_tile,
                                 int depth_product, int first_step) {
   const plan::ConvPlan& plan = work.plan;
-  const int pass = channel_tile * plan.depth_steps * work.shape.products + depth_product;
-  const int first_chunk = plan::first_packed_chunk(plan, pass, first_step, 0);
+  const int slab = channel_tile * plan.depth_steps * work.shape.products + depth_product;
+  const int first_chunk = plan::first_packed_chunk(plan, slab, first_step, 0);
   const SharedAddress base =
       plan.resident ? ring.end() + first_chunk * plan::chunk_bytes : ring.data();
   Arch::request_packed(base + plan.weights_offset, work.packed_weights + first_chunk,

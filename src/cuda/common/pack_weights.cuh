@@ -148,8 +148,8 @@ class PackItem {
 
     // Folded, rows r and r + 8 of each 16 are one channel: they end up in the same thread.
     const auto [channel_tile, within] = job_.tile_rows.divide(row_);
-    const int pass = (channel_tile * plan_.depth_steps + plane_ / 2) * shape_.products + product_;
-    packed += plan::first_packed_chunk(plan_, pass, step_, plane_ % 2) +
+    const int slab = (channel_tile * plan_.depth_steps + plane_ / 2) * shape_.products + product_;
+    packed += plan::first_packed_chunk(plan_, slab, step_, plane_ % 2) +
               (plan_.folded ? within / 8 * 16 + half_ * 8 + within % 8 : within) + first_place_;
 #pragma unroll
     for (int i = 0; i < (Transposed ? channels : rows); ++i)
