@@ -37,7 +37,8 @@ class ResultBuffer {
   }
 
   __device__ SharedAddress row_of(unsigned slice, unsigned row) const {
-    // Wraps round if it holds half, which a swapped tile's three pieces never do.
+    // Wraps round if it holds half, which a swapped tile's three pieces never do. Leaving this out
+    // for all 16-bit results makes the widest kernels spill.
     if constexpr (pieces != 3) slice &= 2 * held_pieces_ - 1;
     return base_ + (slice * 4 + row) * pitch;
   }

@@ -49,6 +49,7 @@ class Ring {
     }
   }
 
+  /// By any count, which takes a loop.
   __device__ void skip(int count) {
 #pragma unroll 1
     for (slot_ += count; slot_ >= slots_; slot_ -= slots_) parity_ ^= 1;

@@ -50,14 +50,15 @@ template <class Arch, class Engine, class Sums>
 __device__ void multiply_swapped_tile(const ConvWork& work, Ring& ring, int worker, Sums& sums) {
   const plan::ConvPlan& plan = work.plan;
   const auto weights_after = [&](SharedAddress base) {
-    return Engine::operand(base + plan.weights_offset, plan::swapped_channels * plan::chunk_bytes);
+    return Engine::weights_operand(base + plan.weights_offset,
+                                   plan::swapped_channels * plan::chunk_bytes);
   };
   unsigned weights = weights_after(ring.end());
   Ring previous = ring;
   Arch::await_turn(worker);
 #pragma unroll 1
   for (int stages = work.stages; stages > 0; --stages) {
-    unsigned input = Engine::operand(ring.data() + plan::plane_lead_bytes, plan.plane_bytes);
+    unsigned input = Engine::input_operand(ring.data() + plan::plane_lead_bytes, plan.plane_bytes);
     if (!plan.resident) weights = weights_after(ring.data());
     ring.await_full();
 #pragma unroll 1

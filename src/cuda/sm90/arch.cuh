@@ -44,16 +44,7 @@ struct Arch {
     }
   };
 
-  /// A warpgroup multiplies 64 rows of weights by `Columns` positions.
-  template <class T, int Columns, bool TransposedWeights>
-  struct ConvEngine : Waits {
-    static constexpr int warps = 4;
-    static constexpr int rows = 64;
-    static constexpr int fragments = 1;
-    /// No one instruction may need more registers than the block starts with, so 256 columns take
-    /// two. A narrow tile needs only the first.
-    static constexpr int narrow_columns = Columns == 256 ? 128 : 0;
-
+  struct SharedOperands {
     /// An operand is half of a descriptor. Adding `row_step` moves it on by a chunk.
     static constexpr int row_step = 1;
     __device__ static unsigned weights_operand(SharedAddress address, int plane_bytes) {
@@ -62,6 +53,17 @@ struct Arch {
     __device__ static unsigned input_operand(SharedAddress address, int plane_bytes) {
       return weights_operand(address, plane_bytes);
     }
+  };
+
+  /// A warpgroup multiplies 64 rows of weights by `Columns` positions.
+  template <class T, int Columns, bool TransposedWeights>
+  struct ConvEngine : Waits, SharedOperands {
+    static constexpr int warps = 4;
+    static constexpr int rows = 64;
+    static constexpr int fragments = 1;
+    /// No one instruction may need more registers than the block starts with, so 256 columns take
+    /// two. A narrow tile needs only the first.
+    static constexpr int narrow_columns = Columns == 256 ? 128 : 0;
 
     template <bool Narrow>
     __device__ static void multiply(float (&sums)[1][Columns / 2], unsigned weights,
@@ -80,14 +82,9 @@ struct Arch {
 
   /// A warpgroup multiplies a swapped tile's positions, 64 at a time, by its channels' weights.
   template <class T>
-  struct SwappedEngine : Waits {
+  struct SwappedEngine : Waits, SharedOperands {
     static constexpr int warps = 4;
     static constexpr int fragments = plan::swapped_positions / 64;
-
-    /// Adding 1 moves it on by a chunk.
-    __device__ static unsigned operand(SharedAddress address, int plane_bytes) {
-      return ptx::matrix_start(address, plane_bytes);
-    }
 
     __device__ static void multiply(float (&sums)[fragments][plan::swapped_channels / 2],
                                     unsigned input, unsigned weights) {
