@@ -243,16 +243,22 @@ TEST(ConvPlan, LargeFloatLayersWithANormAreCompact) {
   EXPECT_TRUE(long_halo.slides && long_halo.block_tiles > 1);
 }
 
+void expect_workers_overlap(std::int64_t channels, std::int64_t length, DataType type) {
+  SCOPED_TRACE(testing::Message() << channels << " x " << length);
+  ConvShape shape = layer_shape({8, channels, length, 5, 3}, type);
+  shape.addend = Addend::input;
+  shape.follows_statistics = true;
+  const ConvPlan plan = plan_conv(shape, hopper);
+  EXPECT_TRUE(plan.overlaps);
+  EXPECT_EQ(plan.worker_length, 184);
+  EXPECT_EQ(plan.swapped, channels == 96 && type == DataType::bf16);
+}
+
 // tests/python/test_sweep.py counts on this.
 TEST(ConvPlan, WorkersOverlapOnRaggedRows) {
   for (const DataType type : {DataType::f32, DataType::bf16}) {
     for (const std::int64_t length : {2761, 2762, 2763, 2766, 2767, 2769, 2889, 2891}) {
-      ConvShape shape = layer_shape({8, 96, length, 5, 3}, type);
-      shape.addend = Addend::input;
-      shape.follows_statistics = true;
-      const ConvPlan plan = plan_conv(shape, hopper);
-      EXPECT_TRUE(plan.overlaps) << length;
-      EXPECT_EQ(plan.worker_length, 184) << length;
+      for (const std::int64_t channels : {96, 112}) expect_workers_overlap(channels, length, type);
     }
   }
 }
