@@ -43,7 +43,9 @@ void run_on_torch_threads(std::int64_t count, const std::function<void(std::int6
   });
 }
 
-Activation activation_of(double slope) { return Activation::leaky_relu(static_cast<float>(slope)); }
+Activation activation_of(double kind, double parameter) {
+  return {static_cast<Activation::Kind>(kind), static_cast<float>(parameter)};
+}
 
 std::int64_t integer_of(double value) {
   if (!(std::abs(value) <= 0x1p53)) refuse("a dilation or padding of ", value, " is too large");
@@ -53,19 +55,19 @@ std::int64_t integer_of(double value) {
 }  // namespace
 
 Settings Settings::unpack(const Tensor& packed) {
-  constexpr std::int64_t count = 9;
+  constexpr std::int64_t count = 12;
   Views views({.type = aoti_torch_device_type_cpu()});
   const auto* values = static_cast<const double*>(
       views.table("settings", packed, {count}, aoti_torch_dtype_float64()));
   return {.dilation = integer_of(values[0]),
           .pad_left = integer_of(values[1]),
           .pad_right = integer_of(values[2]),
-          .pre_slope = values[3],
-          .mid_slope = values[4],
-          .post_slope = values[5],
-          .eps = values[6],
-          .momentum = values[7],
-          .flags = {integer_of(values[8])}};
+          .pre = activation_of(values[3], values[4]),
+          .mid = activation_of(values[5], values[6]),
+          .post = activation_of(values[7], values[8]),
+          .eps = values[9],
+          .momentum = values[10],
+          .flags = {integer_of(values[11])}};
 }
 
 Problem problem_of(const Tensor& x) {
@@ -99,9 +101,9 @@ Problem problem_of(const Tensor& x, const Tensor& weight, const Settings& settin
   problem.allow_tf32 = settings.flags.allow_tf32();
   problem.norm = settings.flags.norm();
   problem.eps = settings.eps;
-  problem.pre = activation_of(settings.pre_slope);
-  problem.mid = activation_of(settings.mid_slope);
-  problem.post = activation_of(settings.post_slope);
+  problem.pre = settings.pre;
+  problem.mid = settings.mid;
+  problem.post = settings.post;
   return problem;
 }
 

@@ -26,14 +26,14 @@ struct Flags {
 };
 
 /// A call's scalars. They arrive in one float64 CPU tensor, in this order, because PyTorch takes
-/// far longer to pass nine scalars to an operator than one tensor.
+/// far longer to pass twelve scalars to an operator than one tensor.
 struct Settings {
   std::int64_t dilation = 1;
   std::int64_t pad_left = 0;
   std::int64_t pad_right = 0;
-  double pre_slope = 1;
-  double mid_slope = 1;
-  double post_slope = 1;
+  Activation pre{};  ///< Each is two values: its kind and its parameter.
+  Activation mid{};
+  Activation post{};
   double eps = 0;
   double momentum = 0;
   Flags flags{};

@@ -5,9 +5,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 from atrous import _native
-from atrous._stock import stock_gradients
+from atrous._checkpointing import saved_tensor_hooks
+from atrous._interception import active_mode, are_plain
+from atrous._native import BATCH_STATISTICS, RUNNING_STATISTICS
+from atrous._stock import Saved, stock_gradients
 
 # Gradients are listed, and their bits in `wanted` are numbered, in this order.
 X, WEIGHT, BIAS, RESIDUAL, GAMMA, BETA = range(6)
@@ -19,7 +24,7 @@ _is_batched = torch._C._functorch.is_legacy_batchedtensor
 def kernel_gradients(
     kernel: Callable[..., list[Tensor]],
     dy: Tensor,
-    saved: Sequence[Any],
+    saved: Saved,
     scalars: tuple[Any, ...],
     needed: Sequence[bool],
 ) -> list[Tensor | None]:
@@ -42,17 +47,21 @@ def kernel_gradients(
     return gradients
 
 
-def gradients_of(
-    ctx: Any, dy: Tensor, kernel: Callable[..., list[Tensor]], scalars: tuple[Any, ...]
-) -> list[Tensor | None]:
-    """Uses stock PyTorch if the backward pass is itself differentiated or vectorised."""
-    saved, needed = ctx.saved_tensors, ctx.needs_input_grad
-    if torch.is_grad_enabled() or _is_batched(dy) or torch._C._are_functorch_transforms_active():
-        return stock_gradients(dy, saved, ctx.options, ctx.eps, ctx.flags, needed)
-    return kernel_gradients(kernel, dy, saved, scalars, needed)
+def needs_stock_gradients(dy: Tensor) -> bool:
+    """Whether the backward pass is itself differentiated, vectorised or intercepted."""
+    return (
+        torch.is_grad_enabled()
+        or forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+        or not are_plain(dy)
+        or (not is_dynamo_compiling() and _is_batched(dy))
+        or active_mode() is not None
+    )
 
 
 class _Block(torch.autograd.Function):
+    """Saves no operand that stock PyTorch leaves free to change before the backward pass."""
+
     @staticmethod
     def forward(
         ctx: Any,
@@ -65,18 +74,43 @@ class _Block(torch.autograd.Function):
         rest: tuple[Any, ...],
     ) -> Tensor:
         """`rest` holds the other arguments, out of autograd's sight."""
-        mean, var, tracked, settings, options, ctx.eps, ctx.flags = rest
+        mean, var, tracked, settings, layer, ctx.eps, flags = rest
         y, saved_norm = _native.forward(
             x, weight, bias, residual, gamma, beta, mean, var, tracked, settings
         )
-        ctx.settings, ctx.options = settings, options
-        kept_y = None if options[5] == 1 else y
-        ctx.save_for_backward(x, weight, bias, gamma, beta, kept_y, saved_norm)
+        ctx.settings, ctx.layer, ctx.flags = settings, layer, flags
+        # The norm's values are in `saved_norm`, and only `mid` needs those of the bias.
+        ctx.beta, ctx.bias = beta, bias if bias is None or layer.mid.is_identity() else bias.clone()
+        needed = ctx.needs_input_grad
+        ctx.save_for_backward(
+            x,
+            weight,
+            gamma if needed[X] or needed[GAMMA] or needed[BETA] else None,
+            None if layer.post.is_identity() else y,
+            saved_norm,
+            None if saved_norm is None or saved_tensor_hooks(False) is None else _mode(x, flags),
+        )
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return *gradients_of(ctx, dy, _native.backward, (ctx.settings,)), None
+        x, weight, gamma, y, saved_norm, _ = ctx.saved_tensors
+        saved = Saved(x, weight, ctx.bias, gamma, ctx.beta, y, saved_norm)
+        needed = ctx.needs_input_grad
+        if needs_stock_gradients(dy):
+            gradients = stock_gradients(dy, saved, ctx.layer, ctx.eps, ctx.flags, needed)
+        elif is_dynamo_compiling() or torch._C._len_torch_dispatch_stack():  # Compiled autograd.
+            scalars = (*ctx.layer.operator_arguments(), ctx.flags)
+            operator = torch.ops.atrous.conv_block_backward.default
+            gradients = kernel_gradients(operator, dy, saved, scalars, needed)
+        else:
+            gradients = kernel_gradients(_native.backward, dy, saved, (ctx.settings,), needed)
+        return *gradients, None
+
+
+def _mode(x: Tensor, flags: int) -> Tensor:
+    """The norm's mode as a shape, so that a checkpoint refuses a recomputation in the other."""
+    return x.new_empty((flags & (RUNNING_STATISTICS | BATCH_STATISTICS), 0))
 
 
 # Function.apply adds microseconds of Python for torch.func, which never gets here.

@@ -2,6 +2,7 @@
 
 import contextlib
 import operator
+import sys
 import warnings
 from collections.abc import Iterator
 
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from atrous import _native
+from atrous._interception import active_mode
 
 STOCK_NAME = "pytorch"
 STOCK = -1
@@ -113,8 +115,35 @@ _is_old_gpu._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 def stock_reason(x: Tensor) -> str | None:
     """Why a block would run on stock PyTorch for this input, or None if it would not."""
+    return context_reason() or tensor_reason(x)
+
+
+def context_reason() -> str | None:
+    """Why any block would run on stock PyTorch just now."""
     if forced == STOCK:
         return 'use_backend("pytorch") is active'
+    if torch._C._are_functorch_transforms_active():
+        return "a torch.func transform is active"
+    if forward_ad._current_level >= 0:
+        return "forward-mode differentiation is active"
+    if not torch.compiler.is_compiling() and torch._C._is_tracing():
+        return "torch.jit.trace is active"
+    if _exports_to_onnx():
+        return "torch.onnx.export is active"
+    if (mode := active_mode()) is not None:
+        return f"{mode} intercepts PyTorch's calls"
+    return None
+
+
+def _exports_to_onnx() -> bool:
+    return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+_exports_to_onnx._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+def tensor_reason(x: Tensor) -> str | None:
+    """Why a block would always run on stock PyTorch for this input."""
     if x.dtype not in KERNEL_TYPES:
         return f"atrous has no kernels for {x.dtype}"
     if not (x.is_cpu or x.is_cuda):
@@ -123,10 +152,4 @@ def stock_reason(x: Tensor) -> str | None:
         return "atrous has no kernels for ROCm devices"
     if x.is_cuda and _is_old_gpu(x.device.index):
         return "atrous needs a GPU of compute capability 8.0 or later"
-    if torch._C._are_functorch_transforms_active():
-        return "a torch.func transform is active"
-    if forward_ad._current_level >= 0:
-        return "forward-mode differentiation is active"
-    if not torch.compiler.is_compiling() and torch._C._is_tracing():
-        return "torch.jit.trace is active"
     return None

@@ -1,11 +1,15 @@
-"""Routes one call to the kernels, to the traceable operator or to stock PyTorch."""
+"""Routes one layer to the kernels, to the traceable operator or to stock PyTorch."""
+
+import functools
 
 import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import (
     _any_requires_grad,
     _are_functorch_transforms_active,
+    _increment_version,
     _is_any_autocast_enabled,
+    _is_torch_function_mode_enabled,
     _is_tracing,
     _len_torch_dispatch_stack,
 )
@@ -16,23 +20,51 @@ from torch.nn import SyncBatchNorm
 from atrous import _backends, _operators
 from atrous._autograd import differentiable_block
 from atrous._backends import KERNEL_TYPES, STOCK, stock_reason, usable_gpus
+from atrous._checkpointing import recall, saved_tensor_hooks
+from atrous._interception import are_plain, operations_are_stock
+from atrous._journal import note
+from atrous._layer import IDENTITY, Layer, layer_of_operator
 from atrous._native import (
     ALLOW_TF32,
     AUTOCAST,
     BATCH_STATISTICS,
     CUMULATIVE_AVERAGE,
     RESIDUAL_IS_X,
-    Options,
     infer,
     pack_settings,
     raise_if_out_of_memory,
     tf32_flag,
 )
-from atrous._norm import NO_NORM, Norm, read_norm, update_buffers
-from atrous._stock import activate, check_shapes, stock_block
+from atrous._norm import NO_NORM, Norm, NormState, read_norm, update_buffers
+from atrous._stock import check_shapes, stock_block
 from atrous._sync_norm import shares_statistics, sync_block
 
-__all__ = ["run_block", "stock_reason"]
+SUBCLASS = "an operand is of a tensor subclass"
+
+_known_layer = functools.lru_cache(maxsize=1024)(layer_of_operator)
+
+
+def is_usual_context() -> bool:
+    """Whether this is a plain eager call, which can go straight to `run_eagerly`."""
+    return not (
+        is_dynamo_compiling()
+        or _backends.forced == STOCK
+        or _is_any_autocast_enabled()
+        or _are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+        or _len_torch_dispatch_stack()
+        or _is_torch_function_mode_enabled()
+        or _is_tracing()
+        or saved_tensor_hooks(False)
+    )
+
+
+def is_usual_input(x: Tensor) -> bool:
+    return (
+        type(x) is Tensor
+        and x.dtype in KERNEL_TYPES
+        and (x.get_device() in usable_gpus if x.is_cuda else x.is_cpu)
+    )
 
 
 def run_block(
@@ -41,113 +73,123 @@ def run_block(
     bias: Tensor | None,
     norm: Norm | None,
     residual: Tensor | None,
-    dilation: int,
-    pad_left: int,
-    pad_right: int,
-    pre_slope: float,
-    mid_slope: float,
-    post_slope: float,
+    *options: float,
 ) -> Tensor:
-    """`conv_block` with its options resolved. `norm` is read, not called: its hooks do not run."""
-    options = (dilation, pad_left, pad_right, pre_slope, mid_slope, post_slope)
-    flags = _backends.forced
-    # The usual call pays for these tests only. The rest take the longer way.
-    if (
-        is_dynamo_compiling()
-        or type(x) is not Tensor
-        or x.dtype not in KERNEL_TYPES
-        or not (x.get_device() in usable_gpus if x.is_cuda else x.is_cpu)
-        or flags == STOCK
-        or _is_any_autocast_enabled()
-        or _are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-        or _len_torch_dispatch_stack()
-        or _is_tracing()
-        or type(norm) is SyncBatchNorm
-    ):
-        return _run_any_call(x, weight, bias, norm, residual, options)
-    return _run_eagerly(x, weight, bias, norm, residual, options, flags)
+    """`run_layer` on the operator's scalars. Pickled torch.fx graphs name this function."""
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x must be a tensor, but is a {type(x).__name__}")
+    make_layer = layer_of_operator if torch.compiler.is_compiling() else _known_layer
+    return run_layer(x, weight, bias, norm, residual, make_layer(*options))
 
 
-def _run_eagerly(
+def run_layer(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     norm: Norm | None,
     residual: Tensor | None,
-    options: Options,
+    layer: Layer,
+) -> Tensor:
+    """`norm` is read, not called, unless stock PyTorch runs the layer."""
+    state = NO_NORM if norm is None else read_norm(norm)
+    reason = None
+    if not are_plain(x, weight, bias, residual, *state[:4]):
+        reason = SUBCLASS
+    elif not operations_are_stock():
+        reason = "one of PyTorch's functions is patched"
+    # The usual call pays for these tests only. The rest take the longer way.
+    if not reason and is_usual_context() and is_usual_input(x) and type(norm) is not SyncBatchNorm:
+        y = run_eagerly(x, weight, bias, state, residual, layer, _backends.forced)
+    else:
+        reason = reason or stock_reason(x)
+        reason = recall(run_layer, reason, reason)
+        run = run_kernels if reason is None else stock_block
+        y = run(x, weight, bias, norm, residual, layer)
+    if not is_dynamo_compiling():
+        note(id(weight), weight, y, reason)
+    return y
+
+
+def run_eagerly(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    state: NormState,
+    residual: Tensor | None,
+    layer: Layer,
     flags: int,
 ) -> Tensor:
-    gamma, beta, mean, var, tracked, eps, momentum, mode = (
-        NO_NORM if norm is None else read_norm(norm)
-    )
+    gamma, beta, mean, var, tracked, eps, momentum, mode = state
     flags |= mode | tf32_flag(x)
     if residual is x:
         residual = None
         flags |= RESIDUAL_IS_X
-    settings = pack_settings(options, eps, momentum, flags)
+    # Either may be a tensor that changes in place, which the cache would miss.
+    settings = pack_settings(layer, float(eps), float(momentum), flags)
     try:
         if is_grad_enabled() and _any_requires_grad(weight, x, bias, residual, gamma, beta):
-            rest = (mean, var, tracked, settings, options, eps, flags)
-            return differentiable_block(x, weight, bias, residual, gamma, beta, rest)
-        return infer(x, weight, bias, residual, gamma, beta, mean, var, tracked, settings)
+            rest = (mean, var, tracked, settings, layer, eps, flags)
+            y = differentiable_block(x, weight, bias, residual, gamma, beta, rest)
+        else:
+            y = infer(x, weight, bias, residual, gamma, beta, mean, var, tracked, settings)
     except RuntimeError as error:
         raise_if_out_of_memory(error)
         raise
+    if tracked is not None:
+        _increment_version([tracked])
+    return y
 
 
-def _run_any_call(
+def run_kernels(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     norm: Norm | None,
     residual: Tensor | None,
-    options: Options,
+    layer: Layer,
 ) -> Tensor:
-    if not isinstance(x, Tensor):
-        raise TypeError(f"x must be a tensor, but is a {type(x).__name__}")
-    if stock_reason(x) is not None:
-        return stock_block(x, weight, bias, norm, residual, options)
+    """Runs a layer that has no `stock_reason`, or had none in the forward that this repeats."""
+    flags = 0 if _backends.forced == STOCK else _backends.forced
     device_type = "cuda" if x.is_cuda else "cpu"
     if not torch.is_autocast_enabled(device_type):
-        return _run_kernels(x, weight, bias, norm, residual, options, _backends.forced)
+        return _run_typed(x, weight, bias, norm, residual, layer, flags)
 
     # Stock PyTorch's convolution returns `narrow`, and adding the residual may promote that.
     narrow = torch.get_autocast_dtype(device_type)
-    flags = _backends.forced | AUTOCAST | ALLOW_TF32
+    flags |= AUTOCAST | ALLOW_TF32
     if residual is not None and x.dtype == residual.dtype == torch.float32:
-        return _run_kernels(x, weight, bias, norm, residual, options, flags)
+        return _run_typed(x, weight, bias, norm, residual, layer, flags)
     if norm is None and x.dtype != narrow:  # A norm must see x before it is rounded.
         x = x.to(narrow)
     if x.dtype == narrow and (residual is None or residual.dtype == narrow):
-        return _run_kernels(x, weight, bias, norm, residual, options, flags)
-    check_shapes(x, weight, residual, options)
-    y = _run_kernels(x, weight, bias, norm, None, (*options[:5], 1.0), flags).to(narrow)
-    return activate(y if residual is None else y + residual, options[5])
+        return _run_typed(x, weight, bias, norm, residual, layer, flags)
+    check_shapes(x, weight, residual, layer)
+    y = _run_typed(x, weight, bias, norm, None, layer._replace(post=IDENTITY), flags).to(narrow)
+    return layer.post.value(y if residual is None else y + residual)
 
 
-def _run_kernels(
+def _run_typed(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     norm: Norm | None,
     residual: Tensor | None,
-    options: Options,
+    layer: Layer,
     flags: int,
 ) -> Tensor:
-    synchronised = isinstance(norm, SyncBatchNorm) and shares_statistics(norm)
-    traced = is_dynamo_compiling() or type(x) is not Tensor or _len_torch_dispatch_stack() > 0
-    if not (synchronised or traced):
-        return _run_eagerly(x, weight, bias, norm, residual, options, flags)
-
     state = NO_NORM if norm is None else read_norm(norm)
+    synchronised = isinstance(norm, SyncBatchNorm) and shares_statistics(norm)
+    traced = is_dynamo_compiling() or type(x) not in (Tensor, torch.nn.Parameter)
+    if not (synchronised or traced or _len_torch_dispatch_stack()):
+        return run_eagerly(x, weight, bias, state, residual, layer, flags)
+
     gamma, beta, mean, var, _, eps, _, mode = state
     if residual is x:
         residual = None
         flags |= RESIDUAL_IS_X
-    operands = (x, weight, bias, residual, gamma, beta)
+    operands, options = (x, weight, bias, residual, gamma, beta), layer.operator_arguments()
     if isinstance(norm, SyncBatchNorm) and synchronised:
-        y: Tensor = sync_block(operands, state, options, flags, norm.process_group)
+        y: Tensor = sync_block(operands, state, layer, flags, norm.process_group)
     elif mode & BATCH_STATISTICS:
         flags |= mode & ~CUMULATIVE_AVERAGE
         y, _, statistics = _operators.conv_block(*operands, None, None, *options, eps, flags)

@@ -9,8 +9,10 @@ from typing import Any, SupportsIndex
 import torch
 from torch import Tensor
 
-from atrous._block import run_block
-from atrous._hooks import has_global_hooks, is_intercepted
+from atrous._block import run_layer
+from atrous._checkpointing import recall
+from atrous._interception import is_intercepted, layers_are_stock
+from atrous._layer import LEAKY_RELU, Activation, Layer, same_padding
 from atrous._norm import NORM_TYPES, Norm
 from atrous._stock import check_shapes
 
@@ -26,22 +28,21 @@ def whole_number(name: str, value: Any, least: int) -> Any:
     return value
 
 
-def _slope(name: str, value: Any) -> float:
+def _leaky_relu(name: str, value: Any) -> Activation:
     if not isinstance(value, (float, int, numbers.Real)):
         raise TypeError(f"{name} must be a number, but is {value!r}")
     slope = float(value)
     if not 0 <= slope < math.inf:
         raise ValueError(f"{name} must be finite and not negative, but is {value}")
-    return slope
+    return Activation(LEAKY_RELU, slope)
 
 
 def _left_and_right(padding: Any, weight: Tensor, dilation: int) -> tuple[int, int]:
     if isinstance(padding, str):
-        span = (weight.shape[-1] - 1) * dilation
         if padding == "same":
-            return span // 2, span - span // 2
+            return same_padding(weight.shape[-1], dilation)
         if padding == "causal":
-            return span, 0
+            return (weight.shape[-1] - 1) * dilation, 0
         if padding == "valid":
             return 0, 0
         raise ValueError(f'padding must be "same", "valid" or "causal", but is {padding!r}')
@@ -84,21 +85,23 @@ def conv_block(
         raise TypeError(f"weight must be a tensor, but is a {type(weight).__name__}")
     step = dilation[0] if isinstance(dilation, tuple) and len(dilation) == 1 else dilation
     spacing: int = whole_number("dilation", step, 1)
-    options = (
+    layer = Layer(
         spacing,
         *_left_and_right(padding, weight, spacing),
-        _slope("pre_slope", pre_slope),
-        _slope("mid_slope", mid_slope),
-        _slope("post_slope", post_slope),
+        _leaky_relu("pre_slope", pre_slope),
+        _leaky_relu("mid_slope", mid_slope),
+        _leaky_relu("post_slope", post_slope),
     )
-    if norm is not None and (
-        type(norm) not in NORM_TYPES or is_intercepted(norm) or has_global_hooks()
-    ):
-        if not isinstance(norm, NORM_TYPES):
-            raise TypeError(
-                f"norm must be a BatchNorm1d or a SyncBatchNorm, but is a {type(norm).__name__}"
-            )
-        # A subclass or a hook may do anything, so the norm is called and the rest is fused.
-        check_shapes(x, weight, residual, options)
-        x, norm = norm(x), None
-    return run_block(x, weight, bias, norm, residual, *options)
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x must be a tensor, but is a {type(x).__name__}")
+    if norm is not None and not isinstance(norm, NORM_TYPES):
+        raise TypeError(
+            f"norm must be a BatchNorm1d or a SyncBatchNorm, but is a {type(norm).__name__}"
+        )
+    if norm is not None:
+        is_readable = type(norm) in NORM_TYPES and not is_intercepted(norm) and layers_are_stock()
+        if not recall(norm, is_readable, is_readable):
+            # A subclass or a hook may do anything, so the norm is called and the rest is fused.
+            check_shapes(x, weight, residual, layer)
+            x, norm = norm(x), None
+    return run_layer(x, weight, bias, norm, residual, layer)

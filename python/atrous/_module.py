@@ -4,12 +4,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._jit_internal import is_scripting
 from torch.nn import Conv1d, functional
 
 from atrous._backends import note_stock
 from atrous._block import run_block
+from atrous._checkpointing import recall
 from atrous._functional import whole_number
-from atrous._hooks import has_global_hooks, is_intercepted
+from atrous._interception import is_intercepted, layers_are_stock
+from atrous._layer import same_padding
 from atrous._norm import NORM_TYPES
 
 torch.fx.wrap("run_block")  # torch.fx records the call instead of following its branches.
@@ -19,8 +22,8 @@ class DilatedResidualBlock(nn.Module):
     """`x + conv(relu(norm(x)))`, fused, for `x` of shape (N, channels, L).
 
     `norm` is a BatchNorm1d and `conv` is a Conv1d with "same" padding. They take the arguments of
-    the same names. While either has a hook, or is replaced by a layer of another kind, the block
-    calls them one by one.
+    the same names. While either has a hook or a patch, or is replaced by a layer of another kind,
+    the block calls them one by one.
     """
 
     def __init__(
@@ -54,36 +57,58 @@ class DilatedResidualBlock(nn.Module):
         )
 
     def forward(self, x: Tensor) -> Tensor:
-        children: dict[str, Any] = self._modules  # Module.__getattr__ is slow.
-        norm, conv = children["norm"], children["conv"]
-        if (
-            type(conv) is not Conv1d
-            or type(norm) not in NORM_TYPES
-            or (layout := conv.__dict__)["padding"] != "same"
-            or layout["groups"] != 1
-            or layout["padding_mode"] != "zeros"
-            or is_intercepted(norm)
-            or is_intercepted(conv)
-            or has_global_hooks()
-        ):
+        if not is_scripting():
+            return self._forward_fused(x)
+        return self._forward_unfused(x)
+
+    def _forward_fused(self, x: Tensor) -> Tensor:
+        state: dict[str, Any] = self.__dict__
+        if type(self) is DilatedResidualBlock and "norm" not in state and "conv" not in state:
+            children = state["_modules"]  # Module.__getattr__ is slow.
+            norm, conv = children["norm"], children["conv"]
+        else:
+            norm, conv = self.norm, self.conv
+        is_readable = _is_plain(conv) and type(norm) in NORM_TYPES and not is_intercepted(norm)
+        is_readable = is_readable and layers_are_stock()
+        if not recall(self, is_readable, is_readable):
+            note_stock()
             return self._forward_unfused(x)
-        try:
+        layout = conv.__dict__
+        if "weight" in layout or "bias" in layout:  # FSDP and DataParallel put them there.
+            weight, bias = conv.weight, conv.bias
+        else:
             parameters = layout["_parameters"]
             weight, bias = parameters["weight"], parameters["bias"]
-        except KeyError:  # FSDP and DataParallel turn parameters into plain attributes.
-            weight, bias = conv.weight, conv.bias
-        dilation = layout["dilation"][0]
-        span = (layout["kernel_size"][0] - 1) * dilation
-        left = span // 2
-        return run_block(x, weight, bias, norm, x, dilation, left, span - left, 0.0, 1.0, 1.0)
+        (dilation,) = layout["dilation"]
+        left, right = same_padding(int(weight.shape[-1]), dilation)
+        return run_block(x, weight, bias, norm, x, dilation, left, right, 0.0, 1.0, 1.0)
 
     def _forward_unfused(self, x: Tensor) -> Tensor:
         if x.dim() != 3:
-            raise RuntimeError(f"x has shape {tuple(x.shape)}, but must have shape (N, C, L)")
+            raise RuntimeError(f"x has shape {_text(x)}, but must have shape (N, C, L)")
         branch: Tensor = self.conv(functional.relu(self.norm(x)))
-        note_stock()
         if branch.shape != x.shape:
-            raise RuntimeError(
-                f"conv returns shape {tuple(branch.shape)}, but x has shape {tuple(x.shape)}"
-            )
+            raise RuntimeError(f"conv returns shape {_text(branch)}, but x has shape {_text(x)}")
         return x + branch
+
+
+def _is_plain(conv: Any) -> bool:
+    """Whether the kernels do what calling `conv` would."""
+    if type(conv) is not Conv1d:
+        return False
+    layout = conv.__dict__
+    dilation = layout["dilation"]
+    return (
+        layout["padding"] == "same"
+        and layout["padding_mode"] == "zeros"
+        and layout["groups"] == 1
+        and layout["stride"] == (1,)
+        and isinstance(dilation, tuple)
+        and len(dilation) == 1
+        and not is_intercepted(conv)
+    )
+
+
+def _text(tensor: Tensor) -> str:
+    """The shape as a tuple, in a way that TorchScript compiles."""
+    return "(" + ", ".join([str(size) for size in tensor.shape]) + ")"

@@ -2,12 +2,15 @@
 
 import array
 import functools
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from atrous._layer import Layer
 
 # The bits of `flags`. bindings/torch/call.hpp has the same layout.
 RUNNING_STATISTICS = 1
@@ -18,9 +21,6 @@ ALLOW_TF32 = 16
 AUTOCAST = 32
 BACKEND_SHIFT = 8
 SHARED_MEMORY_SHIFT = 16
-
-# dilation, pad_left, pad_right, pre_slope, mid_slope, post_slope
-Options = tuple[int, int, int, float, float, float]
 
 _LIBRARY_FILE = Path(__file__).with_name("libatrous_torch.so")
 if not _LIBRARY_FILE.exists():
@@ -46,21 +46,31 @@ add_statistics_gradient: Callable[..., None] = _kernel("_add_statistics_gradient
 
 
 @functools.lru_cache(maxsize=4096)
-def pack_settings(options: Options, eps: float, momentum: float, flags: int) -> Tensor:
-    """A call's scalars as one operator argument, which is quicker to pass than nine."""
-    values = array.array("d", (*options, eps, momentum, flags))
-    return torch.frombuffer(values, dtype=torch.float64)
+def pack_settings(layer: Layer, eps: float, momentum: float, flags: int) -> Tensor:
+    """A call's scalars as one operator argument, which is quicker to pass than twelve."""
+    geometry = layer.dilation, layer.pad_left, layer.pad_right
+    values = (*geometry, *layer.pre, *layer.mid, *layer.post, eps, momentum, flags)
+    return torch.frombuffer(array.array("d", values), dtype=torch.float64)
 
 
 _precision_of = torch._C._get_fp32_precision_getter
+# os.environ's own dictionary, which is ten times as quick to ask.
+_environment: dict[bytes, bytes] = os.environ._data  # type: ignore[attr-defined]
+_TF32_OVERRIDE = b"NVIDIA_TF32_OVERRIDE"
 
 
 def tf32_flag(x: Tensor) -> int:
     """ALLOW_TF32 if cuDNN could use TF32 for `x`, else 0."""
-    # Both forms of the setting end up here, while reading `cudnn.allow_tf32` can raise.
-    if x.is_cuda and _precision_of("cuda", "conv") == "tf32":
-        return ALLOW_TF32
-    return 0
+    return ALLOW_TF32 if x.is_cuda and cudnn_uses_tf32() else 0
+
+
+def cudnn_uses_tf32() -> bool:
+    return (
+        # Both forms of the setting end up here, while reading `cudnn.allow_tf32` can raise.
+        _precision_of("cuda", "conv") == "tf32"
+        and torch._C._get_cudnn_enabled()
+        and _environment.get(_TF32_OVERRIDE) != b"0"
+    )
 
 
 def raise_if_out_of_memory(error: RuntimeError) -> None:

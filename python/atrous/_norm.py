@@ -17,19 +17,26 @@ NO_NORM: NormState = (None, None, None, None, None, 0.0, 0.0, 0)
 def read_norm(norm: Norm) -> NormState:
     """The buffers are None unless this call reads or updates them."""
     attributes = norm.__dict__  # Reading a module's attributes the usual way is slow.
-    try:
+    if (
+        "weight" in attributes
+        or "bias" in attributes
+        or "running_mean" in attributes
+        or "running_var" in attributes
+        or "num_batches_tracked" in attributes
+    ):  # FSDP and DataParallel turn parameters into plain attributes.
+        gamma, beta = norm.weight, norm.bias
+        mean, var, tracked = norm.running_mean, norm.running_var, norm.num_batches_tracked
+    else:
         parameters, buffers = attributes["_parameters"], attributes["_buffers"]
         gamma, beta = parameters["weight"], parameters["bias"]
         mean, var = buffers["running_mean"], buffers["running_var"]
         tracked = buffers["num_batches_tracked"]
-    except KeyError:  # FSDP and DataParallel turn parameters into plain attributes.
-        gamma, beta = norm.weight, norm.bias
-        mean, var, tracked = norm.running_mean, norm.running_var, norm.num_batches_tracked
     eps = attributes["eps"]
-    if not attributes["training"]:
-        flags = BATCH_STATISTICS if mean is None and var is None else RUNNING_STATISTICS
-        return gamma, beta, mean, var, None, eps, 0.0, flags
-    if not attributes["track_running_stats"]:
+    if not attributes["training"] and (mean is not None or var is not None):
+        return gamma, beta, mean, var, None, eps, 0.0, RUNNING_STATISTICS
+    if eps <= 0:
+        raise ValueError(f"batch statistics need a positive eps, but it is {eps}")
+    if not (attributes["training"] and attributes["track_running_stats"]):
         return gamma, beta, None, None, None, eps, 0.0, BATCH_STATISTICS
     momentum = attributes["momentum"]
     if momentum is not None:

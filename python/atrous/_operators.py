@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from atrous import _native
-from atrous._autograd import OPERAND_COUNT, gradients_of
+from atrous._autograd import OPERAND_COUNT, kernel_gradients, needs_stock_gradients
+from atrous._layer import layer_of_operator
 from atrous._native import BATCH_STATISTICS, RESIDUAL_IS_X, RUNNING_STATISTICS, library, tf32_flag
-from atrous._stock import check_shapes, output_shape
+from atrous._stock import Saved, check_shapes, output_shape, stock_gradients
 
 _OPTIONS = (
     "SymInt dilation, SymInt pad_left, SymInt pad_right, "
@@ -48,17 +49,18 @@ def _forward(x: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor, Tensor
     if flags & BATCH_STATISTICS:
         mean, var = statistics.unbind()  # A momentum of 1 leaves the batch's own values here.
     operands = (x, weight, bias, residual, gamma, beta, mean, var, None)
-    settings = _native.pack_settings(tuple(options), eps, 1.0, flags | tf32_flag(x))
+    settings = _native.pack_settings(layer_of_operator(*options), eps, 1.0, flags | tf32_flag(x))
     y, saved_norm = _native.forward(*operands, settings)
     return y, statistics.new_empty((0, 4)) if saved_norm is None else saved_norm, statistics
 
 
 def _fake_forward(x: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
-    residual, options, flags = arguments[1], arguments[6:12], arguments[13]
-    check_shapes(x, weight, x if flags & RESIDUAL_IS_X else residual, options)
+    _, residual, _, _, _, _, *options, _, flags = arguments
+    layer = layer_of_operator(*options)
+    check_shapes(x, weight, x if flags & RESIDUAL_IS_X else residual, layer)
     channels = x.shape[1] if flags & (RUNNING_STATISTICS | BATCH_STATISTICS) else 0
     return (
-        x.new_empty(output_shape(x, weight, options)),
+        x.new_empty(output_shape(x, weight, layer)),
         x.new_empty((channels, 4), dtype=torch.float32),
         _new_statistics(x, weight, flags),
     )
@@ -66,7 +68,7 @@ def _fake_forward(x: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor, T
 
 def _backward(dy: Tensor, *arguments: Any) -> list[Tensor]:
     operands, options, (flags, wanted) = arguments[:6], arguments[6:12], arguments[12:]
-    settings = _native.pack_settings(options, 0.0, 0.0, flags | tf32_flag(dy))
+    settings = _native.pack_settings(layer_of_operator(*options), 0.0, 0.0, flags | tf32_flag(dy))
     return _native.backward(dy, *operands, settings, wanted)
 
 
@@ -84,9 +86,9 @@ def _fake_backward(
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    x, weight, bias, _, gamma, beta = inputs[:OPERAND_COUNT]
+    x, weight, bias, _, gamma, beta, _, _, *options, ctx.eps, ctx.flags = inputs
     y, saved_norm, statistics = output
-    ctx.options, ctx.eps, ctx.flags = inputs[8:14], inputs[14], inputs[15]
+    ctx.layer = layer_of_operator(*options)
     has_norm = ctx.flags & (RUNNING_STATISTICS | BATCH_STATISTICS)
     ctx.mark_non_differentiable(saved_norm, statistics)
     ctx.save_for_backward(
@@ -95,14 +97,19 @@ def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]
         bias,
         gamma,
         beta,
-        None if ctx.options[5] == 1 else y,
+        None if ctx.layer.post.is_identity() else y,
         saved_norm if has_norm else None,
     )
 
 
 def _differentiate(ctx: Any, dy: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
-    others = [None] * (len(ctx.needs_input_grad) - OPERAND_COUNT)
-    return *gradients_of(ctx, dy, conv_block_backward, (*ctx.options, ctx.flags)), *others
+    saved, needed = Saved(*ctx.saved_tensors), ctx.needs_input_grad
+    if needs_stock_gradients(dy):
+        gradients = stock_gradients(dy, saved, ctx.layer, ctx.eps, ctx.flags, needed)
+    else:
+        scalars = (*ctx.layer.operator_arguments(), ctx.flags)
+        gradients = kernel_gradients(conv_block_backward, dy, saved, scalars, needed)
+    return *gradients, *[None] * (len(needed) - OPERAND_COUNT)
 
 
 torch.library.impl("atrous::conv_block", ("cpu", "cuda"), _forward, lib=library)

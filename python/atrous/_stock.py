@@ -1,17 +1,19 @@
 """The operation in stock PyTorch, for the cases that have no kernels of ours."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from atrous._backends import note_stock
-from atrous._native import BATCH_STATISTICS, RESIDUAL_IS_X, Options
+from atrous._layer import Layer
+from atrous._native import BATCH_STATISTICS, RESIDUAL_IS_X
 from atrous._norm import Norm
 
 
-def check_shapes(x: Tensor, weight: Tensor, residual: Tensor | None, options: Options) -> None:
+def check_shapes(x: Tensor, weight: Tensor, residual: Tensor | None, layer: Layer) -> None:
     """Refuses what PyTorch would broadcast, or would refuse only after updating the norm."""
     if weight.dim() != 3:
         raise RuntimeError(
@@ -23,7 +25,7 @@ def check_shapes(x: Tensor, weight: Tensor, residual: Tensor | None, options: Op
             f"x has shape {tuple(x.shape)}, but a weight of shape {tuple(weight.shape)} "
             f"needs shape (N, {weight.shape[1]}, L)"
         )
-    shape = output_shape(x, weight, options)
+    shape = output_shape(x, weight, layer)
     if x.shape[2] < 1 or shape[2] < 1:
         raise RuntimeError(f"x has length {x.shape[2]}, which leaves no output")
     if residual is not None and tuple(residual.shape) != shape:
@@ -34,26 +36,16 @@ def check_shapes(x: Tensor, weight: Tensor, residual: Tensor | None, options: Op
         raise RuntimeError(f"residual is on {residual.device}, but x is on {x.device}")
 
 
-def output_shape(x: Tensor, weight: Tensor, options: Options) -> tuple[int, int, int]:
-    dilation, pad_left, pad_right = options[:3]
-    length = x.shape[2] + pad_left + pad_right - (weight.shape[2] - 1) * dilation
-    return x.shape[0], weight.shape[0], length
+def output_shape(x: Tensor, weight: Tensor, layer: Layer) -> tuple[int, int, int]:
+    return x.shape[0], weight.shape[0], x.shape[2] + layer.growth(weight.shape[2])
 
 
-def activate(x: Tensor, slope: float) -> Tensor:
-    if slope == 1:
-        return x
-    return functional.relu(x) if slope == 0 else functional.leaky_relu(x, slope)
-
-
-def _branch(normed: Tensor, weight: Tensor, bias: Tensor | None, options: Options) -> Tensor:
-    dilation, pad_left, pad_right, pre_slope, mid_slope, _ = options
-    activated = activate(normed, pre_slope)
-    shared = min(pad_left, pad_right)
-    if pad_left != pad_right:
-        activated = functional.pad(activated, (pad_left - shared, pad_right - shared))
-    convolved = functional.conv1d(activated, weight, bias, padding=shared, dilation=dilation)
-    return activate(convolved, mid_slope)
+def _convolution_input(normed: Tensor, layer: Layer) -> tuple[Tensor, int]:
+    """The activated input, and the padding that is left for the convolution."""
+    activated, shared = layer.pre.value(normed), min(layer.pad_left, layer.pad_right)
+    if layer.pad_left != layer.pad_right:
+        activated = functional.pad(activated, (layer.pad_left - shared, layer.pad_right - shared))
+    return activated, shared
 
 
 def stock_block(
@@ -62,14 +54,15 @@ def stock_block(
     bias: Tensor | None,
     norm: Norm | None,
     residual: Tensor | None,
-    options: Options,
+    layer: Layer,
 ) -> Tensor:
-    check_shapes(x, weight, residual, options)
+    check_shapes(x, weight, residual, layer)
     if norm is not None:
         _check_before_the_norm(x, weight, bias, norm)
     note_stock()
-    y = _branch(x if norm is None else norm(x), weight, bias, options)
-    return activate(y if residual is None else y + residual, options[5])
+    activated, padding = _convolution_input(x if norm is None else norm(x), layer)
+    y = layer.mid.value(functional.conv1d(activated, weight, bias, 1, padding, layer.dilation))
+    return layer.post.value(y if residual is None else y + residual)
 
 
 def _check_before_the_norm(x: Tensor, weight: Tensor, bias: Tensor | None, norm: Norm) -> None:
@@ -96,51 +89,73 @@ def _check_before_the_norm(x: Tensor, weight: Tensor, bias: Tensor | None, norm:
         )
 
 
+class Saved(NamedTuple):
+    """What a backward pass gets from its forward."""
+
+    x: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    gamma: Tensor | None
+    beta: Tensor | None
+    y: Tensor | None  # Only for a `post` activation.
+    norm: Tensor | None  # Each channel's mean, scale, shift and inverse standard deviation.
+
+
 def _repeat_norm(
-    x: Tensor, gamma: Tensor | None, beta: Tensor | None, saved_norm: Tensor, eps: float, flags: int
+    x: Tensor, gamma: Tensor | None, beta: Tensor | None, table: Tensor, eps: float, flags: int
 ) -> Tensor:
+    """The values come from the table, since the parameters may have changed."""
+    mean, scale, shift, inv_std = table.detach()[:, :, None].unbind(1)
     if flags & BATCH_STATISTICS:
         normed = functional.batch_norm(x.float(), None, None, training=True, eps=eps)
     else:
-        mean, _, _, inv_std = saved_norm.detach()[:, :, None].unbind(1)
         normed = (x - mean) * inv_std
     if gamma is not None:
         normed = normed * gamma[:, None]
     if beta is not None:
         normed = normed + beta[:, None]
-    return normed.to(x.dtype)
+    correction = ((x - mean) * scale + shift - normed).detach().nan_to_num(0, 0, 0)
+    return (normed + correction).to(x.dtype)
 
 
 def stock_gradients(
-    dy: Tensor,
-    saved: Sequence[Tensor | None],
-    options: Options,
-    eps: float,
-    flags: int,
-    needed: Sequence[bool],
+    dy: Tensor, saved: Saved, layer: Layer, eps: float, flags: int, needed: Sequence[bool]
 ) -> list[Tensor | None]:
     """The gradients of x, weight, bias, residual, gamma and beta, themselves differentiable."""
     note_stock()
-    create_graph = torch.is_grad_enabled()
-    *operands, y, saved_norm = saved
-    if y is not None:
-        slope = options[5]
-        dy = torch.where(y > 0, dy, dy * slope) if slope else torch.where(y <= 0, 0, dy)
-    with torch.enable_grad(), torch.autocast(dy.device.type, enabled=False):
-        # Aliases keep these derivatives partial when one operand was computed from another.
-        x, weight, bias, gamma, beta = (None if t is None else t.view_as(t) for t in operands)
-        assert x is not None
-        assert weight is not None
-        normed = x if saved_norm is None else _repeat_norm(x, gamma, beta, saved_norm, eps, flags)
-        cast_bias = None if bias is None else bias.to(x.dtype)
-        result = _branch(normed, weight.to(x.dtype), cast_bias, options)
-        if flags & RESIDUAL_IS_X:
-            result = result + x
-    inputs = (x, weight, bias, None, gamma, beta)
-    wanted = {index: t for index, t in enumerate(inputs) if t is not None and needed[index]}
-    gradients: list[Tensor | None] = [None, None, None, dy if needed[3] else None, None, None]
-    if wanted:
-        found = torch.autograd.grad(result, list(wanted.values()), dy, create_graph=create_graph)
-        for index, gradient in zip(wanted, found, strict=True):
-            gradients[index] = gradient
-    return gradients
+    needs_x, needs_weight, needs_bias, needs_residual, needs_gamma, needs_beta = needed[:6]
+    if saved.y is not None:
+        dy = layer.post.input_gradient(saved.y, dy)
+    with torch.autocast(dy.device.type, enabled=False):
+        with torch.enable_grad():
+            # Aliases keep these derivatives partial when one operand was computed from another.
+            x = saved.x.view_as(saved.x)
+            gamma, beta = (None if t is None else t.view_as(t) for t in (saved.gamma, saved.beta))
+            normed = x
+            if saved.norm is not None:
+                normed = _repeat_norm(x, gamma, beta, saved.norm, eps, flags)
+            activated, padding = _convolution_input(normed, layer)
+        weight, dconvolved = saved.weight.to(x.dtype), dy
+        if not layer.mid.is_identity():
+            bias = None if saved.bias is None else saved.bias.to(x.dtype)
+            convolved = torch.conv1d(activated, weight, bias, 1, padding, layer.dilation)
+            dconvolved = layer.mid.input_gradient(layer.mid.value(convolved), dy)
+
+        needs = (needs_x, needs_gamma, needs_beta)
+        geometry = [1], [padding], [layer.dilation], False, [0], 1
+        outputs = [any(needs), needs_weight, needs_bias]
+        dactivated, dweight, dbias = torch.ops.aten.convolution_backward(
+            dconvolved, activated, weight, [len(weight)], *geometry, outputs
+        )
+        leaves = [
+            t for t, need in zip((x, gamma, beta), needs, strict=True) if need and t is not None
+        ]
+        found = iter(
+            torch.autograd.grad(activated, leaves, dactivated, create_graph=torch.is_grad_enabled())
+            if leaves
+            else ()
+        )
+    dx, dgamma, dbeta = (next(found) if need else None for need in needs)
+    if dx is not None and flags & RESIDUAL_IS_X:
+        dx = dx + dy
+    return [dx, dweight, dbias, dy if needs_residual else None, dgamma, dbeta]

@@ -9,8 +9,10 @@ from torch.autograd.function import once_differentiable
 
 from atrous import _native
 from atrous._autograd import BETA, GAMMA, OPERAND_COUNT, X, kernel_gradients
-from atrous._native import RUNNING_STATISTICS, Options
+from atrous._layer import Layer
+from atrous._native import RUNNING_STATISTICS
 from atrous._norm import NormState, update_buffers
+from atrous._stock import Saved
 
 
 def shares_statistics(norm: nn.SyncBatchNorm) -> bool:
@@ -39,14 +41,14 @@ class _SyncBlock(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         x, weight, bias, _, gamma, beta = operands = arguments[:OPERAND_COUNT]
-        state, options, flags, group = arguments[OPERAND_COUNT:]
+        state, layer, flags, group = arguments[OPERAND_COUNT:]
         mean, var, count = _moments_of_all_ranks(x, flags, group)
-        settings = _native.pack_settings(options, state[5], 0.0, flags | RUNNING_STATISTICS)
+        settings = _native.pack_settings(layer, state[5], 0.0, flags | RUNNING_STATISTICS)
         y, saved_norm = _native.forward(*operands, mean.float(), var.float(), None, settings)
         unbiased = var * count / (count - 1).clamp(min=1)
         update_buffers(state, torch.stack([mean, unbiased]), count)
         ctx.settings, ctx.flags, ctx.group = settings, flags, group
-        kept_y = None if options[5] == 1 else y
+        kept_y = None if layer.post.is_identity() else y
         ctx.save_for_backward(x, weight, bias, gamma, beta, kept_y, saved_norm, count)
         return y
 
@@ -57,7 +59,8 @@ class _SyncBlock(torch.autograd.Function):
         needed = list(ctx.needs_input_grad[:OPERAND_COUNT])
         if needed[X]:
             needed[GAMMA] = needed[BETA] = True
-        saved = (x, weight, bias, None, None, y, saved_norm)  # Without gamma, the sums are fp32.
+        # Without gamma, the sums are fp32.
+        saved = Saved(x, weight, bias, None, None, y, saved_norm)
         found: list[Any] = kernel_gradients(_native.backward, dy, saved, (ctx.settings,), needed)
         if needed[X]:
             sums = torch.stack([found[BETA], found[GAMMA]])
@@ -69,11 +72,11 @@ class _SyncBlock(torch.autograd.Function):
 
 @_disable_dynamo
 def sync_block(
-    operands: tuple[Tensor | None, ...], state: NormState, options: Options, flags: int, group: Any
+    operands: tuple[Tensor | None, ...], state: NormState, layer: Layer, flags: int, group: Any
 ) -> Tensor:
     """`operands` are x, weight, bias, residual, gamma and beta. `flags` name no statistics."""
     x = operands[X]
     assert x is not None
     flags |= _native.tf32_flag(x)
-    y: Tensor = _SyncBlock.apply(*operands, state, options, flags, group)  # type: ignore[no-untyped-call]
+    y: Tensor = _SyncBlock.apply(*operands, state, layer, flags, group)  # type: ignore[no-untyped-call]
     return y

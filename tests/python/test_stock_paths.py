@@ -9,7 +9,7 @@ from block_models import assert_close, assert_same_step, make_pair
 from torch.autograd import forward_ad
 
 import atrous
-from atrous._block import stock_reason
+from atrous._backends import stock_reason
 
 pytestmark = pytest.mark.usefixtures("no_tf32")
 

@@ -22,8 +22,8 @@ class FunctionalNorm:
         momentum: float,
         eps: float,
     ) -> None:
-        self._parameters = {"weight": weight, "bias": bias}
-        self._buffers = {"running_mean": mean, "running_var": var, "num_batches_tracked": None}
+        self.bias, self.running_mean, self.running_var = bias, mean, var
+        self.num_batches_tracked = None
         self._arguments = mean, var, weight, bias, training, momentum, eps
         self.weight, self.training, self.momentum, self.eps = weight, training, momentum, eps
         self.track_running_stats = mean is not None

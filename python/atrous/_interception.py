@@ -1,0 +1,163 @@
+"""Tells whether anything stands between PyTorch's layers and their usual results.
+
+Our kernels stand in for calls that are never made. Whatever would have seen or changed one of those
+calls (a hook, a patch, a mode or a tensor subclass) must get it.
+"""
+
+import inspect
+from collections.abc import Callable
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.compiler import is_compiling
+from torch.fx import _symbolic_trace
+from torch.nn import functional
+from torch.nn.modules import module as _registry
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+
+class Transparent:
+    """Marks our own modes and redirections, which change no result."""
+
+
+# Tracers' tensors stand for plain ones.
+PLAIN_TYPES = (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
+_NAMESPACE = {"torch": torch, "nn": nn, "F": functional, "Tensor": Tensor}
+
+
+def is_defined_in(function: object, module: Any) -> bool:
+    """Goes by the code, since a wrapper copies the names of what it wraps."""
+    return type(function) is FunctionType and function.__code__.co_filename == module.__file__
+
+
+def _unchanged(functions: dict[str, Any], builtins: dict[str, Any]) -> Callable[[], bool]:
+    """A quick test that each path leads to PyTorch's own function, which torch.compile can follow.
+
+    `functions` and `builtins` give the home of each Python function and of each built-in one.
+    """
+    namespace: dict[str, Any] = dict(_NAMESPACE)
+    expected = {path: getattr(home, path.rpartition(".")[2]) for path, home in builtins.items()}
+    for path, module in functions.items():
+        function = eval(path, namespace)
+        is_own = is_defined_in(function, module) and function is vars(module).get(
+            function.__name__, function
+        )
+        expected[path] = function if is_own else object()
+        if is_own:
+            expected[f"{path}.__code__"] = function.__code__
+    namespace |= {f"stock_{index}": value for index, value in enumerate(expected.values())}
+    tests = (f"{path} is stock_{index}" for index, path in enumerate(expected))
+    test: Callable[[], bool] = eval(f"lambda: {' and '.join(tests)}", namespace)
+    return test
+
+
+_ATEN, _NN = torch._C._VariableFunctions, torch._C._nn
+_NORMS, _LAYERS = ("BatchNorm1d", "SyncBatchNorm"), ("Conv1d", "BatchNorm1d", "SyncBatchNorm")
+
+# Whether nobody has patched a step that our kernels stand for.
+operations_are_stock = _unchanged(
+    {
+        "nn.Conv1d.forward": nn.modules.conv,
+        "nn.Conv1d._conv_forward": nn.modules.conv,
+        **{f"nn.{norm}.forward": nn.modules.batchnorm for norm in _NORMS},
+        **{f"nn.{norm}._check_input_dim": nn.modules.batchnorm for norm in _NORMS},
+        **{f"F.{name}": functional for name in ("batch_norm", "relu", "leaky_relu", "pad")},
+    },
+    {
+        "F.conv1d": _ATEN,
+        **{f"torch.{name}": _ATEN for name in ("batch_norm", "relu", "relu_")},
+        **{f"torch._C._nn.{name}": _NN for name in ("leaky_relu", "leaky_relu_", "pad")},
+        **{
+            f"Tensor.{name}": torch._C.TensorBase
+            for name in ("__add__", "__radd__", "__iadd__", "add_", "__getitem__")
+        },
+    },
+)
+_calls_are_stock = _unchanged(
+    {f"nn.{layer}.{name}": _registry for layer in _LAYERS for name in ("__call__", "_call_impl")},
+    {},
+)
+
+
+def is_traced() -> bool:
+    """Whether one of PyTorch's tracers is at work. They patch Module's methods to watch them."""
+    return is_compiling() or is_defined_in(nn.Module.__call__, _symbolic_trace)
+
+
+def layers_are_stock() -> bool:
+    """Whether Conv1d and the norms do what PyTorch's do, unless one has hooks of its own."""
+    return operations_are_stock() and (is_traced() or _calls_are_stock()) and not has_global_hooks()
+
+
+def has_global_hooks() -> bool:
+    return bool(
+        _registry._global_forward_hooks
+        or _registry._global_forward_pre_hooks
+        or _registry._global_backward_hooks
+        or _registry._global_backward_pre_hooks
+    )
+
+
+def has_hooks(state: dict[str, Any]) -> bool:
+    """`state` is a module's `__dict__`."""
+    return bool(
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+    )
+
+
+def has_own_call(state: dict[str, Any]) -> bool:
+    """Whether calling the module would skip its class's way of calling."""
+    return "_compiled_call_impl" in state or (
+        "_call_impl" in state and not isinstance(state["_call_impl"], Transparent)
+    )
+
+
+def is_intercepted(layer: nn.Module) -> bool:
+    """Whether calling a Conv1d or a norm would run a hook, or a method set on the instance."""
+    state = layer.__dict__
+    return (
+        has_hooks(state)
+        or has_own_call(state)
+        or "forward" in state
+        or "_conv_forward" in state
+        or "_check_input_dim" in state
+    )
+
+
+def are_plain(*tensors: Tensor | None) -> bool:
+    for tensor in tensors:  # noqa: SIM110  A generator takes twice as long.
+        if tensor is not None and type(tensor) not in PLAIN_TYPES:
+            return False
+    return True
+
+
+def active_mode() -> str | None:
+    """The name of a function or dispatch mode that expects to see stock PyTorch's calls."""
+    if torch._C._is_torch_function_mode_enabled():
+        for mode in _get_current_function_mode_stack():
+            if not (isinstance(mode, Transparent | DeviceContext) or _is_tracers(mode)):
+                return type(mode).__name__
+    if torch._C._len_torch_dispatch_stack():
+        for mode in _get_current_dispatch_mode_stack():
+            if not (mode.is_infra_mode() or _is_tracers(mode)):
+                return type(mode).__name__
+    return None
+
+
+def _is_tracers(mode: object) -> bool:
+    home = getattr(inspect.getmodule(type(mode)), "__name__", "")
+    return home.startswith(("torch.fx.", "torch._export.", "torch.export.", "torch._dynamo."))
+
+
+# What torch.compiler.assume_constant_result does, without its second of imports. torch.compile
+# compiles again when the stack of function modes changes.
+active_mode._dynamo_marked_constant = True  # type: ignore[attr-defined]
