@@ -9,10 +9,10 @@
 namespace atrous {
 namespace {
 
-/// The forward up to and including `mid`, on the saved norm. y does not tell that value's sign.
+/// The forward as far as `mid`'s input, which y does not tell, on the saved norm.
 Problem up_to_mid(Problem problem) {
   if (problem.norm == Norm::batch) problem.norm = Norm::running;
-  problem.post = {};
+  problem.mid = problem.post = {};
   return problem;
 }
 
@@ -81,8 +81,8 @@ void backward(const Problem& problem, const BackwardArgs& args, const Context& c
   ConvGradientArgs conv = conv_gradient_args(problem, args);
   if (workspace.before_post.data != nullptr) {
     const Signal output = problem.post.is_identity() ? args.dy : args.y;
-    kernels.activation_gradient(problem, problem.post, output, args.dy, workspace.before_post,
-                                inner);
+    kernels.activation_gradient(problem, problem.post, ActivationEnd::output, output, args.dy,
+                                workspace.before_post, inner);
     conv.dy = workspace.before_post;
   }
   if (args.residual_is_x) conv.dx_addend = conv.dy;
@@ -93,8 +93,8 @@ void backward(const Problem& problem, const BackwardArgs& args, const Context& c
                             .y = workspace.before_mid,
                             .saved_norm = const_cast<ChannelNorm*>(conv.saved_norm)};
     kernels.forward(up_to_mid(problem), again, inner);
-    kernels.activation_gradient(problem, problem.mid, workspace.before_mid, conv.dy,
-                                workspace.before_mid, inner);
+    kernels.activation_gradient(problem, problem.mid, ActivationEnd::input, workspace.before_mid,
+                                conv.dy, workspace.before_mid, inner);
     conv.dy = workspace.before_mid;
   }
   kernels.conv_gradients(problem, conv, inner);

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 
+#include "activation.hpp"
 #include "atrous/atrous.hpp"
 
 namespace atrous {
@@ -47,10 +48,10 @@ class Kernels {
   virtual void conv_gradients(const Problem& problem, const ConvGradientArgs& args,
                               const Context& context) const = 0;
 
-  /// result = the gradient of `activation`'s input, given its `output` and that output's
+  /// result = the gradient of `activation`'s input, given its `value` at one end and its output's
   /// `gradient`. All are shaped like y, and `result` may be either input.
-  virtual void activation_gradient(const Problem& problem, Activation activation, Signal output,
-                                   Signal gradient, MutableSignal result,
+  virtual void activation_gradient(const Problem& problem, Activation activation, ActivationEnd end,
+                                   Signal value, Signal gradient, MutableSignal result,
                                    const Context& context) const = 0;
 
   virtual void batch_moments(const Problem& problem, Signal x, double* moments,

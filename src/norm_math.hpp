@@ -4,12 +4,7 @@
 #include <cstdint>
 
 #include "atrous/views.hpp"
-
-#ifdef __CUDACC__
-#define ATROUS_HOST_DEVICE __host__ __device__
-#else
-#define ATROUS_HOST_DEVICE
-#endif
+#include "host_device.hpp"
 
 // BatchNorm's per-channel arithmetic, the same on every back end.
 namespace atrous {

@@ -1,8 +1,9 @@
 #include "validate.hpp"
 
-#include <cmath>
 #include <cstdint>
 #include <sstream>
+
+#include "activation.hpp"
 
 namespace atrous {
 namespace {
@@ -25,9 +26,19 @@ void require_range(const char* name, std::int64_t value, std::int64_t least, std
   require(value <= most, name, " must be at most ", most, ", but is ", value);
 }
 
-void require_slope(const char* name, Activation activation) {
-  require(std::isfinite(activation.slope) && activation.slope >= 0, "the slope of ", name,
-          " must be finite and not negative, but is ", activation.slope);
+template <class Function>
+void require_parameter(const char* name, Function function, float parameter) {
+  if constexpr (requires { function.is_valid(); }) {
+    require(function.is_valid(), "the ", Function::parameter_name, " of ", name, " must be ",
+            Function::parameter_rule, ", but is ", parameter);
+  }
+}
+
+void require_activation(const char* name, Activation activation) {
+  const auto kind = static_cast<std::size_t>(activation.kind);
+  require(kind < activation_kinds, name, " has an unknown kind of activation, ", kind);
+  with_kind(activation,
+            [&](auto function) { require_parameter(name, function, activation.slope); });
 }
 
 void require_signal(const Problem& problem, const char* name, Signal signal) {
@@ -49,9 +60,9 @@ void validate(const Problem& problem) {
           problem.length + problem.pad_left + problem.pad_right,
           ", is less than the dilated kernel's span, ",
           (problem.kernel_size - 1) * problem.dilation + 1);
-  require_slope("pre", problem.pre);
-  require_slope("mid", problem.mid);
-  require_slope("post", problem.post);
+  require_activation("pre", problem.pre);
+  require_activation("mid", problem.mid);
+  require_activation("post", problem.post);
   require(problem.norm == Norm::none || problem.eps >= 0, "eps must not be negative, but is ",
           problem.eps);
   require(problem.norm != Norm::batch || problem.batch != 1 || problem.length != 1,
@@ -83,6 +94,9 @@ void validate(const Problem& problem, const BackwardArgs& args) {
   require_signal(problem, "dy", args.dy);
   require_signal(problem, "x", args.x);
   require(args.weight.data != nullptr, "weight is missing");
+  require(with_kind(problem.post,
+                    []<class Function>(Function) { return HasGradientAtOutput<Function>; }),
+          "post's gradient does not follow from y for this kind of activation");
   if (!problem.post.is_identity())
     require_signal(problem, "y, which post's gradient needs,", args.y);
   require(problem.norm == Norm::none || args.saved_norm != nullptr, "saved_norm is missing");

@@ -13,11 +13,15 @@ struct Activation {
   enum class Kind : std::uint8_t { leaky_relu };
 
   Kind kind = Kind::leaky_relu;
-  float slope = 1;  ///< Multiplies negative values. Finite and not negative: 0 is ReLU.
+  /// The kind's parameter. A leaky ReLU multiplies negative values by it: it is finite and not
+  /// negative, and 0 is ReLU.
+  float slope = 1;
 
   static constexpr Activation relu() { return {Kind::leaky_relu, 0}; }
   static constexpr Activation leaky_relu(float slope) { return {Kind::leaky_relu, slope}; }
-  [[nodiscard]] constexpr bool is_identity() const { return slope == 1; }
+  [[nodiscard]] constexpr bool is_identity() const {
+    return kind == Kind::leaky_relu && slope == 1;
+  }
 };
 
 /// Where the norm's mean and variance come from.

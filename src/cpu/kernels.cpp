@@ -32,8 +32,8 @@ class CpuKernels final : public Kernels {
                               const float* sums) {
       micro_.finish_forward(tile.shape(type), sums,
                             {.bias = read_or(args.bias, channel, 0),
-                             .mid_slope = problem.mid.slope,
-                             .post_slope = problem.post.slope,
+                             .mid = problem.mid,
+                             .post = problem.post,
                              .residual = tile.of(args.residual, type, channel),
                              .y = tile.of(args.y, type, channel)});
     };
@@ -62,12 +62,12 @@ class CpuKernels final : public Kernels {
     InputGradient(micro_, problem, args, for_input).run(context);
   }
 
-  void activation_gradient(const Problem& problem, Activation activation, Signal output,
-                           Signal gradient, MutableSignal result,
+  void activation_gradient(const Problem& problem, Activation activation, ActivationEnd end,
+                           Signal value, Signal gradient, MutableSignal result,
                            const Context& context) const override {
     const DataType type = problem.type;
     const auto mask = [&](int64_t channel, int64_t /*index*/, Tile tile) {
-      micro_.activation_gradient(tile.shape(type), activation.slope, tile.of(output, type, channel),
+      micro_.activation_gradient(tile.shape(type), activation, end, tile.of(value, type, channel),
                                  tile.of(gradient, type, channel), tile.of(result, type, channel));
     };
     for_each_patch(context, problem.out_channels,

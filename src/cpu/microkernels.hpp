@@ -2,6 +2,7 @@
 
 #include <cstdint>
 
+#include "activation.hpp"
 #include "atrous/views.hpp"
 
 // What the drivers need from an instruction set. The code behind it is compiled with that set's
@@ -32,7 +33,7 @@ struct SumPair {
 /// pre(norm(x)) of one channel.
 struct Prologue {
   ChannelNorm norm;
-  float slope;
+  Activation activation;
 };
 
 /// Adjacent rows of floats, each with zeros before and after the patch's row.
@@ -44,8 +45,8 @@ struct PaddedRows {
 
 struct ForwardEpilogue {
   float bias;
-  float mid_slope;
-  float post_slope;
+  Activation mid;
+  Activation post;
   Patch residual;
   MutablePatch y;
 };
@@ -123,8 +124,8 @@ struct Microkernels {
 
   /// Returns the sums of x - pivot and of its square.
   SumPair (*moments)(PatchShape shape, Patch x, float pivot);
-  void (*activation_gradient)(PatchShape shape, float slope, Patch output, Patch gradient,
-                              MutablePatch result);
+  void (*activation_gradient)(PatchShape shape, Activation activation, ActivationEnd end,
+                              Patch value, Patch gradient, MutablePatch result);
   void (*statistics_gradient)(PatchShape shape, StatisticsGradient terms, Patch x, MutablePatch dx);
 
   /// Runs multiply-adds on registers alone, and returns the number of operations.

@@ -18,7 +18,7 @@ struct ConvInput {
   Activation pre{};
 
   [[nodiscard]] Prologue prologue(int64_t channel) const {
-    return {norm == nullptr ? ChannelNorm{0, 1, 0, 1} : norm[channel], pre.slope};
+    return {norm == nullptr ? ChannelNorm{0, 1, 0, 1} : norm[channel], pre};
   }
 
   /// The taps that read more than padding for these output positions.

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "activation.hpp"
+
 namespace atrous::reference {
 namespace {
 
@@ -13,20 +15,17 @@ double value_or(const Values& values, int64_t index, double absent) {
 }
 
 Values activate(Activation activation, Values values) {
-  for (double& value : values) {
-    if (value < 0) value = activation.slope == 0 ? 0 : value * activation.slope;
-  }
+  with_activation(activation, [&](auto function) {
+    for (double& value : values) value = function.value(value);
+  });
   return values;
 }
 
 Values activation_gradient(Activation activation, const Values& input, Values gradient) {
-  for (std::size_t i = 0; i < input.size(); ++i) {
-    if (activation.slope == 0) {
-      if (input[i] <= 0) gradient[i] = 0;
-    } else if (!(input[i] > 0)) {
-      gradient[i] *= activation.slope;
-    }
-  }
+  with_activation(activation, [&](auto function) {
+    for (std::size_t i = 0; i < input.size(); ++i)
+      gradient[i] = function.gradient(input[i], gradient[i]);
+  });
   return gradient;
 }
 

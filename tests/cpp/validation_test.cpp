@@ -68,6 +68,8 @@ TEST_F(Refusal, ImpossibleOptions) {
   expect_forward_refused("slope of pre");
   problem.post.slope = NAN;
   expect_backward_refused("slope of post");
+  problem.mid.kind = static_cast<Activation::Kind>(200);
+  expect_forward_refused("mid has an unknown kind of activation, 200");
   problem.eps = -1;
   expect_forward_refused("eps");
   problem.norm = Norm::none;

@@ -9,10 +9,10 @@ namespace atrous::cpu::ATROUS_ISA {
 [[gnu::flatten]] inline void add_magnitudes(PatchShape shape, Patch source, Prologue prologue,
                                             float gain, float* totals) {
   const Normalizer normalize(prologue.norm);
-  const Leaky activate(prologue.slope);
   const Floats factor = broadcast(gain);
   for_each_place(shape, [=](auto place) {
-    const auto magnitude = (Floats)((Bits)activate(normalize(place.read(source))) & 0x7fffffff);
+    const Floats active = activate(prologue.activation, normalize(place.read(source)));
+    const auto magnitude = (Floats)((Bits)active & 0x7fffffff);
     float* const total = totals + place.index(shape.length);
     store(total, multiply_add(magnitude, factor, load(total)));
   });

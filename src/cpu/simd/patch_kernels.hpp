@@ -1,31 +1,10 @@
 #pragma once
 
+#include "cpu/simd/activate.hpp"
 #include "cpu/simd/patch_access.hpp"
 
 // The elementwise work before and after the multiplications.
 namespace atrous::cpu::ATROUS_ISA {
-
-/// A leaky ReLU. With slope 0 it selects instead of multiplying, since 0 * inf is NaN.
-class Leaky {
- public:
-  explicit Leaky(float slope) : slope_(broadcast(slope)), leaks_(slope_ != 0) {}
-
-  Floats operator()(Floats input) const { return input < 0 ? leak(input) : input; }
-
-  /// `value` is the input or the output. As in PyTorch, a NaN there lets ReLU's gradient pass.
-  [[nodiscard]] Floats gradient(Floats value, Floats output_gradient) const {
-    const Mask passes = (value > 0) | ~((value <= 0) | leaks_);
-    return passes ? output_gradient : leak(output_gradient);
-  }
-
- private:
-  [[nodiscard]] Floats leak(Floats value) const {
-    return (Floats)((Mask)(value * slope_) & leaks_);
-  }
-
-  Floats slope_;
-  Mask leaks_;
-};
 
 struct Normalizer {
   explicit Normalizer(const ChannelNorm& norm)
@@ -41,49 +20,48 @@ struct Normalizer {
 [[gnu::flatten]] inline void stage(PatchShape shape, Patch source, Prologue prologue,
                                    PaddedRows staged) {
   const Normalizer normalize(prologue.norm);
-  const Leaky activate(prologue.slope);
   if (shape.length < staged.width) {
     __builtin_memset(staged.data, 0, shape.rows * staged.width * sizeof(float));
   }
   float* const values = staged.data + staged.zeros_before;
   const int64_t width = staged.width;
   // What a partial vector writes past its row is zeros, which a later row may overwrite.
-  if (prologue.slope == 1) {
-    for_each_place(shape, [=](auto place) {
+  if (is_identity(prologue.activation)) {
+    return for_each_place(shape, [=](auto place) {
       store(values + place.index(width), place.inside_or(normalize(place.read(source)), Floats{}));
     });
-  } else {
+  }
+  with_activation(prologue.activation, [=](auto function) {
     for_each_place(shape, [=](auto place) {
-      const Floats active = activate(normalize(place.read(source)));
+      const Floats active = activate(function, normalize(place.read(source)));
       store(values + place.index(width), place.inside_or(active, Floats{}));
     });
-  }
+  });
 }
 
 [[gnu::flatten]] inline void finish_forward(PatchShape shape, const float* sums,
                                             ForwardEpilogue epilogue) {
   const Floats bias = broadcast(epilogue.bias);
-  const Leaky mid(epilogue.mid_slope);
-  const Leaky post(epilogue.post_slope);
-  const bool activates = epilogue.mid_slope != 1 || epilogue.post_slope != 1;
+  const bool activates = !is_identity(epilogue.mid) || !is_identity(epilogue.post);
   for_each_place(shape, [=](auto place) {
     Floats value = load(sums + place.index(shape.length)) + bias;
-    if (activates) value = mid(value);
+    if (activates) value = activate(epilogue.mid, value);
     if (epilogue.residual.data != nullptr) value += place.read(epilogue.residual);
-    place.write(epilogue.y, activates ? post(value) : value);
+    place.write(epilogue.y, activates ? activate(epilogue.post, value) : value);
   });
 }
 
 [[gnu::flatten]] inline SumPair finish_gradient(PatchShape shape, const float* sums,
                                                 GradientEpilogue epilogue) {
   const Normalizer normalize(epilogue.prologue.norm);
-  const Leaky activate(epilogue.prologue.slope);
   Floats plain{};
   Floats weighted{};
   for_each_place(shape, [=, &plain, &weighted](auto place) {
     const Floats x = place.read(epilogue.x);
     const Floats unmasked = place.inside_or(load(sums + place.index(shape.length)), Floats{});
-    const Floats gradient = activate.gradient(normalize(x), unmasked);
+    const Floats gradient = with_activation(epilogue.prologue.activation, [&](auto function) {
+      return input_gradient(function, ActivationEnd::input, normalize(x), unmasked);
+    });
     plain += gradient;
     weighted = multiply_add(gradient, x - normalize.mean, weighted);
     if (epilogue.dx.data == nullptr) return;
@@ -106,11 +84,13 @@ struct Normalizer {
   return {add_lanes(sum), add_lanes(squares)};
 }
 
-[[gnu::flatten]] inline void activation_gradient(PatchShape shape, float slope, Patch output,
-                                                 Patch gradient, MutablePatch result) {
-  const Leaky activate(slope);
-  for_each_place(shape, [=](auto place) {
-    place.write(result, activate.gradient(place.read(output), place.read(gradient)));
+[[gnu::flatten]] inline void activation_gradient(PatchShape shape, Activation activation,
+                                                 ActivationEnd end, Patch value, Patch gradient,
+                                                 MutablePatch result) {
+  with_activation(activation, [=](auto function) {
+    for_each_place(shape, [=](auto place) {
+      place.write(result, input_gradient(function, end, place.read(value), place.read(gradient)));
+    });
   });
 }
 

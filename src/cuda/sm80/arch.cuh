@@ -1,7 +1,7 @@
 // What the shared kernels use from compute capability 8.0 on: mma.sync and cp.async.
 #pragma once
 
-#include "cuda/common/element.cuh"
+#include "cuda/core/element.cuh"
 
 namespace atrous::cuda::sm80 {
 

@@ -1,5 +1,5 @@
-#include "cuda/common/kernels.cuh"
 #include "cuda/entry_points.hpp"
+#include "cuda/kernels.cuh"
 #include "cuda/sm80/arch.cuh"
 
 namespace atrous::cuda::sm80 {

@@ -1,7 +1,7 @@
 // What the shared kernels use on Hopper: wgmma, the copy engine and uneven register budgets.
 #pragma once
 
-#include "cuda/common/element.cuh"
+#include "cuda/core/element.cuh"
 #include "cuda/ptx/wgmma.cuh"
 
 namespace atrous::cuda::sm90 {

@@ -1,5 +1,5 @@
-#include "cuda/common/forward.cuh"
 #include "cuda/entry_points.hpp"
+#include "cuda/forward.cuh"
 #include "cuda/sm90/arch.cuh"
 
 namespace atrous::cuda::sm90 {

@@ -1,0 +1,70 @@
+// The back-end interface, over the kernels of one architecture.
+#pragma once
+
+#include "cuda/backward.cuh"
+
+namespace atrous::cuda {
+
+/// The forward pass comes in as functions, because it is compiled apart.
+template <class Arch, auto Forward, auto ForwardWorkspaceBytes>
+class GpuKernels final : public Kernels {
+ public:
+  std::size_t forward_workspace_bytes(const Problem& problem,
+                                      const Context& context) const override {
+    return ForwardWorkspaceBytes(problem, context);
+  }
+
+  void forward(const Problem& problem, const ForwardArgs& args,
+               const Context& context) const override {
+    Forward(problem, args, context);
+  }
+
+  std::size_t conv_gradients_workspace_bytes(const Problem& problem, const ConvGradientArgs& args,
+                                             const Context& context) const override {
+    return plan_backward(problem, args, context, nullptr).bytes;
+  }
+
+  void conv_gradients(const Problem& problem, const ConvGradientArgs& args,
+                      const Context& context) const override {
+    const BackwardPlan plan = plan_backward(problem, args, context, context.workspace);
+    with_element_type(problem.type, [&]<class T>(T) {
+      run_conv_gradients<Arch, T>(problem, args, plan, context);
+    });
+  }
+
+  void activation_gradient(const Problem& problem, Activation activation, ActivationEnd end,
+                           Signal value, Signal gradient, MutableSignal result,
+                           const Context& context) const override {
+    with_element_type(problem.type, [&]<class T>(T) {
+      launch_elementwise<Arch, T>(
+          elementwise_job<T>(output_extent(problem), ActivationGradient{activation, end}, value,
+                             gradient, result),
+          context);
+    });
+  }
+
+  void batch_moments(const Problem& problem, Signal x, double* moments,
+                     const Context& context) const override {
+    with_element_type(problem.type, [&]<class T>(T) {
+      run_moments<Arch, T>(input_extent(problem), x, static_cast<double2*>(context.workspace),
+                           moments, {}, context);
+    });
+  }
+
+  void add_statistics_gradient(const Problem& problem, const StatisticsGradientArgs& args,
+                               const Context& context) const override {
+    with_element_type(problem.type, [&]<class T>(T) {
+      launch_elementwise<Arch, T>(statistics_gradient_job<T>(problem, args), context);
+    });
+  }
+
+ private:
+  static BackwardPlan plan_backward(const Problem& problem, const ConvGradientArgs& args,
+                                    const Context& context, void* workspace) {
+    BackwardPlan plan(problem, args, current_machine<Arch>(context));
+    plan.lay_out(problem, workspace);
+    return plan;
+  }
+};
+
+}  // namespace atrous::cuda
