@@ -2,7 +2,8 @@ find_package(GTest REQUIRED)
 find_package(Threads REQUIRED)
 
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
-add_executable(atrous_tests ${test_sources} support/block.cpp support/harness.cpp support/tensor.cpp
+file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
+add_executable(atrous_tests ${test_sources} ${support_sources}
                             ${PROJECT_SOURCE_DIR}/src/reference/reference.cpp)
 target_include_directories(atrous_tests PRIVATE . ${PROJECT_SOURCE_DIR}/src)
 target_link_libraries(atrous_tests PRIVATE atrous::atrous GTest::gtest_main Threads::Threads)

@@ -1,0 +1,114 @@
+"""Builds graphs of layers, and runs each in one call, for inference."""
+
+import array
+import itertools
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from atrous import _native
+from atrous._layer import Layer
+
+# A graph's table holds the version, and then each entry's kind and fields.
+# bindings/torch/network_cache.cpp reads it.
+_VERSION = 1
+_INPUT, _LAYER, _SUM, _CROP, _OUTPUT = range(5)
+
+_run_network: Callable[..., list[Tensor]] = _native._kernel("_run_network")
+_network_stages: Callable[..., list[int]] = _native._kernel("_network_stages")
+
+
+class Norm(NamedTuple):
+    """A norm with running statistics, and which of its parameters it has."""
+
+    eps: float
+    gamma: bool = True
+    beta: bool = True
+
+
+class Stage(NamedTuple):
+    """The layers of one launch, numbered in the order of `Graph.layer`'s calls."""
+
+    layers: tuple[int, ...]
+    chained: bool
+
+
+class Network:
+    """A finished graph. It holds no parameters, and autograd does not see its calls."""
+
+    def __init__(self, table: Sequence[float]) -> None:
+        self._values = tuple(table)
+        self._table = torch.frombuffer(array.array("d", table), dtype=torch.float64)
+
+    def __reduce__(self) -> tuple[type["Network"], tuple[tuple[float, ...]]]:
+        # A pickled tensor would follow `torch.load`'s map_location off the CPU.
+        return Network, (self._values,)
+
+    def run(
+        self, inputs: Sequence[Tensor], parameters: Sequence[Tensor], flags: int
+    ) -> list[Tensor] | None:
+        """The outputs, or None if the inputs do not fit the graph.
+
+        `parameters` has each layer's weight, bias, gamma, beta, running mean and running variance
+        in turn, less those that it lacks.
+        """
+        return _run_network(self._table, inputs, parameters, flags) or None
+
+    def stages(self, inputs: Sequence[Tensor], flags: int) -> list[Stage] | None:
+        """How `run` would cut the graph into launches, or None if the inputs do not fit it."""
+        listed = _network_stages(self._table, inputs, flags)
+        if not listed:
+            return None
+        values = iter(listed)
+        stages = []
+        for _ in range(next(values)):
+            chained, count = next(values), next(values)
+            stages.append(Stage(tuple(itertools.islice(values, count)), bool(chained)))
+        return stages
+
+
+class Graph:
+    """Each method but `finish` adds a tensor, and returns its number."""
+
+    def __init__(self) -> None:
+        self._table: list[float] = [_VERSION]
+        self._numbers = itertools.count()
+
+    def input(self, channels: int) -> int:
+        return self._add(_INPUT, channels)
+
+    def layer(
+        self,
+        layer: Layer,
+        weight_shape: Sequence[int],
+        x: int,
+        residual: int | None = None,
+        bias: bool = True,
+        norm: Norm | None = None,
+    ) -> int:
+        out_channels, in_channels, kernel_size = weight_shape
+        eps, gamma, beta = norm or (0.0, False, False)
+        return self._add(
+            _LAYER,
+            *(in_channels, out_channels, kernel_size),
+            *(layer.dilation, layer.pad_left, layer.pad_right),
+            *(0 if norm is None else _native.RUNNING_STATISTICS, eps),
+            *(*layer.pre, *layer.mid, *layer.post),
+            *(bias, gamma, beta),
+            *((x, False) if residual is None else (x, True, residual)),
+        )
+
+    def sum(self, first: int, second: int) -> int:
+        return self._add(_SUM, first, second)
+
+    def crop(self, x: int, left: int, right: int) -> int:
+        return self._add(_CROP, x, left, right)
+
+    def finish(self, outputs: Sequence[int]) -> Network:
+        return Network([*self._table, *(value for y in outputs for value in (_OUTPUT, y))])
+
+    def _add(self, *entry: float) -> int:
+        self._table += entry
+        return next(self._numbers)

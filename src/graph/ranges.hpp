@@ -1,0 +1,61 @@
+// Each tensor's length, forward from the inputs, and the positions that the outputs need of it.
+#pragma once
+
+#include <algorithm>
+#include <span>
+#include <vector>
+
+#include "graph/program.hpp"
+
+namespace atrous::graph {
+
+/// Positions from `first` up to, not including, `end`.
+struct Range {
+  int64_t first = 0;
+  int64_t end = 0;
+
+  [[nodiscard]] constexpr int64_t size() const { return end - first; }
+  [[nodiscard]] constexpr bool is_empty() const { return end <= first; }
+  [[nodiscard]] constexpr Range moved(int64_t by) const { return {first + by, end + by}; }
+  bool operator==(const Range&) const = default;
+};
+
+constexpr Range intersection(Range a, Range b) {
+  return {std::max(a.first, b.first), std::min(a.end, b.end)};
+}
+
+constexpr Range hull(Range a, Range b) {
+  if (a.is_empty() || b.is_empty()) return a.is_empty() ? b : a;
+  return {std::min(a.first, b.first), std::max(a.end, b.end)};
+}
+
+/// The positions of x that these outputs' taps cover, padding included.
+constexpr Range window_of(const Layer& layer, Range outputs) {
+  return {outputs.first - layer.pad_left, outputs.end - layer.pad_left + span_of(layer)};
+}
+
+/// Ranges count a tensor's own positions, whichever view reads them.
+class Ranges {
+ public:
+  /// Throws if the lengths do not fit the graph.
+  Ranges(const Program& program, std::span<const int64_t> input_lengths);
+
+  [[nodiscard]] Range extent(View view) const {
+    return {view.left, lengths_[view.tensor] - view.right};
+  }
+  /// What is computed and stored of an operation's result. Never empty.
+  [[nodiscard]] Range needed(int tensor) const { return needed_[tensor]; }
+  /// The positions of x that a layer's needed outputs cover, padding included.
+  [[nodiscard]] Range window(const Layer& layer, const Operation& operation) const {
+    return window_of(layer, needed(operation.result)).moved(operation.x.left);
+  }
+
+ private:
+  void need(int tensor, Range range) { needed_[tensor] = hull(needed_[tensor], range); }
+  void push_back_through(const Layer& layer, const Operation& operation);
+
+  std::vector<int64_t> lengths_;
+  std::vector<Range> needed_;
+};
+
+}  // namespace atrous::graph

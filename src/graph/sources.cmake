@@ -1,0 +1,15 @@
+# Adds networks to the `atrous` target, and their kernels to each back end that it has.
+target_sources(atrous PRIVATE
+  src/cpu/network_kernels.cpp
+  src/graph/plan.cpp
+  src/graph/program.cpp
+  src/graph/ranges.cpp
+  src/graph/run.cpp
+  src/network.cpp
+  src/network_kernels.cpp)
+
+foreach(folder sm80 sm90)
+  if(TARGET atrous_${folder})
+    target_sources(atrous_${folder} PRIVATE src/cuda/${folder}/network.cu)
+  endif()
+endforeach()

@@ -1,0 +1,45 @@
+#include "atrous/network.hpp"
+
+#include <utility>
+
+#include "graph/run.hpp"
+
+namespace atrous {
+
+Network::Network(const Graph& graph) : program_(std::make_shared<graph::Program>(graph)) {}
+
+Schedule Network::schedule(const NetworkShape& shape, const Context& context) const {
+  return Schedule(std::make_shared<graph::Plan>(program_, shape, context));
+}
+
+Schedule::Schedule(std::shared_ptr<const graph::Plan> plan) : plan_(std::move(plan)) {}
+
+std::vector<Schedule::OutputShape> Schedule::output_shapes() const {
+  const graph::Program& program = *plan_->program;
+  std::vector<OutputShape> shapes;
+  shapes.reserve(program.outputs.size());
+  for (const graph::View& output : program.outputs) {
+    shapes.push_back({program.channels[output.tensor], plan_->ranges.extent(output).size()});
+  }
+  return shapes;
+}
+
+std::size_t Schedule::workspace_bytes() const { return plan_->arena_bytes + plan_->scratch_bytes; }
+
+std::vector<Schedule::Stage> Schedule::stages() const {
+  std::vector<Stage> stages;
+  for (const graph::Launch& launch : plan_->launches) {
+    Stage stage{.layers = {}, .is_chain = false};
+    for (int i = launch.first; i < launch.first + launch.count; ++i) {
+      if (const auto& layer = plan_->program->operations[i].layer) stage.layers.push_back(*layer);
+    }
+    if (!stage.layers.empty()) stages.push_back(std::move(stage));
+  }
+  return stages;
+}
+
+void Schedule::run(const NetworkArgs& args, const Context& context) const {
+  graph::run(*plan_, args, context);
+}
+
+}  // namespace atrous

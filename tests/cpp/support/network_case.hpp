@@ -1,0 +1,47 @@
+#pragma once
+
+#include <vector>
+
+#include "atrous/network.hpp"
+#include "support/harness.hpp"
+
+namespace atrous::test {
+
+struct SizedGraph {
+  Graph graph;
+  std::vector<int64_t> lengths;  ///< Of the inputs.
+};
+
+struct GraphLimits {
+  int64_t channels = 12;
+  int64_t length = 200;
+};
+
+/// Layers of any padding, with residuals, sums and crops between any tensors that fit.
+SizedGraph random_graph(Random& random, GraphLimits limits = {});
+/// SpliceAI's shape and BPNet's.
+Graph splice_graph();
+Graph profile_graph();
+
+/// Every tensor of a network's call. Inputs and weights start random.
+struct NetworkCase {
+  struct Parameters {
+    Tensor weight, bias, gamma, beta, running_mean, running_var;
+  };
+
+  NetworkCase(Graph graph, NetworkShape shape, std::uint64_t seed = 0);
+
+  /// Makes new outputs, with gaps.
+  void run(const Context& context);
+  /// The float64 values of every tensor of the graph.
+  [[nodiscard]] std::vector<Values> oracle() const;
+  void expect_correct(const Context& context);
+
+  Graph graph;
+  NetworkShape shape;
+  std::vector<Tensor> inputs;
+  std::vector<Parameters> parameters;
+  std::vector<Tensor> outputs;
+};
+
+}  // namespace atrous::test
