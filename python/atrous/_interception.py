@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.compiler import is_compiling
+from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.fx import _symbolic_trace
 from torch.nn import functional
 from torch.nn.modules import module as _registry
@@ -85,14 +85,15 @@ _calls_are_stock = _unchanged(
 )
 
 
-def is_traced() -> bool:
+def _is_traced() -> bool:
     """Whether one of PyTorch's tracers is at work. They patch Module's methods to watch them."""
     return is_compiling() or is_defined_in(nn.Module.__call__, _symbolic_trace)
 
 
 def layers_are_stock() -> bool:
     """Whether Conv1d and the norms do what PyTorch's do, unless one has hooks of its own."""
-    return operations_are_stock() and (is_traced() or _calls_are_stock()) and not has_global_hooks()
+    is_called_as_usual = is_dynamo_compiling() or _calls_are_stock() or _is_traced()
+    return is_called_as_usual and operations_are_stock() and not has_global_hooks()
 
 
 def has_global_hooks() -> bool:

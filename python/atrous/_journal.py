@@ -1,17 +1,18 @@
-"""Notes where each convolution of a fused call ran, for `explain`."""
+"""What a thread knows of its fused call: above all where each convolution ran, for `explain`."""
 
 import threading
 from typing import Any
 
 from torch import Tensor
 
-# What ran, its multiply-adds, and why stock PyTorch ran it, if it did. The first is whatever
-# describes it best: a step of a program, or else the id of its weight.
-Entry = tuple[Any, int, str | None]
+# What ran (a `Site`, or else the id of its weight), its multiply-adds (None for a forward that runs
+# as written), and why stock PyTorch ran it, if it did.
+Entry = tuple[Any, int | None, str | None]
 
 
 class _Journal(threading.local):
     entries: list[Entry] | None = None  # None outside a fused call.
+    suspended: str | None = None  # Why an enclosing module needs stock PyTorch throughout.
 
 
 journal = _Journal()

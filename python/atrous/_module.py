@@ -81,6 +81,8 @@ class DilatedResidualBlock(nn.Module):
             weight, bias = parameters["weight"], parameters["bias"]
         (dilation,) = layout["dilation"]
         left, right = same_padding(int(weight.shape[-1]), dilation)
+        if _may_change(x, norm) and weight.requires_grad:
+            x = x.clone()
         return run_block(x, weight, bias, norm, x, dilation, left, right, 0.0, 1.0, 1.0)
 
     def _forward_unfused(self, x: Tensor) -> Tensor:
@@ -107,6 +109,13 @@ def _is_plain(conv: Any) -> bool:
         and len(dilation) == 1
         and not is_intercepted(conv)
     )
+
+
+def _may_change(x: Tensor, norm: Any) -> bool:
+    """Whether our backward pass needs x, while stock PyTorch's lets the caller overwrite it."""
+    if not torch.is_grad_enabled() or type(x) is not Tensor or x.requires_grad:
+        return False
+    return not ((gamma := norm.weight) is not None and gamma.requires_grad)
 
 
 def _text(tensor: Tensor) -> str:

@@ -57,6 +57,10 @@ CHANGES = {
     "forward set on a norm": lambda m: setattr(m[0].norm2, "forward", torch.tanh),
     "forward set on a block": lambda m: setattr(m[0], "forward", lambda x: -x),
     "parametrized": lambda m: parametrize.register_parametrization(m[0].conv1, "weight", Doubled()),
+    "instance hides a child": lambda m: object.__setattr__(m[0], "norm1", nn.Identity()),
+    "instance hides a weight": lambda m: vars(m[0].conv1).update(weight=conv().weight),
+    "instance hides a buffer": lambda m: vars(m[0].norm1).update(running_var=torch.ones(6)),
+    "class replaced": lambda m: setattr(m[0].act2, "__class__", nn.Tanh),
     "norm parametrized": lambda m: parametrize.register_parametrization(
         m[0].norm1, "bias", Doubled()
     ),
@@ -116,6 +120,68 @@ def test_globals_closures_and_patches(monkeypatch):
     assert_follows(Unit, lambda m: monkeypatch.setattr(F, "relu", lambda x, inplace: x.sin()))
     assert_follows(Unit, lambda m: monkeypatch.setattr(nn.BatchNorm1d, "forward", lambda m, x: x))
     assert_follows(stack, lambda m: monkeypatch.setattr(Unit, "forward", lambda m, x: m.conv1(x)))
+
+
+NOTEBOOK = """
+def helper(x, by=2.0, *, plus=0.0):
+    return x * by + plus
+
+class Base(nn.Module):
+    gain = 1.0
+    @classmethod
+    def factor(cls):
+        return cls.gain
+    @staticmethod
+    def offset():
+        return 0.0
+    @property
+    def sign(self):
+        return 1
+
+class Other(Base):
+    gain = 5.0
+
+class Cell(Base):
+    def forward(self, x):
+        return helper(abs(self.conv(x))) * self.factor() * self.sign + self.offset()
+"""
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        "Cell.forward.__code__ = (lambda self, x: 2 * self.conv(x)).__code__",
+        "type(model[0]).forward = lambda self, x: 2 * self.conv(x)",
+        "helper.__code__ = (lambda x, by, *, plus: x - by).__code__",
+        "helper.__defaults__ = (3.0,)",
+        "helper.__kwdefaults__['plus'] = 1.0",
+        "abs = torch.tanh",
+        "Base.factor = classmethod(lambda cls: 3)",
+        "Base.factor.__func__.__code__ = (lambda cls: 3).__code__",
+        "Base.offset = staticmethod(lambda: 1.0)",
+        "Cell.sign = -1",
+        "Base.sign.fget.__code__ = (lambda self: -1).__code__",
+        "Cell.gain = 2.0",
+        "Cell.__bases__ = (Other,)",
+        "Cell.conv = property(lambda self: torch.sin)",
+        "Cell.__getattr__ = lambda self, name: torch.sin",
+        "Cell.__call__ = lambda self, x: -x",
+    ],
+)
+def test_code_edited_after_the_first_call(edit):
+    scope = {"nn": nn, "torch": torch}
+    exec(NOTEBOOK, scope)
+
+    def make():
+        cell = scope["Cell"]()
+        cell.conv = conv()
+        return nn.Sequential(cell)
+
+    def change(model):
+        scope["model"] = model
+        exec(edit, scope)
+
+    assert_follows(make, change)
 
 
 @pytest.mark.parametrize("normalise", [old_weight_norm, parametrizations.weight_norm])
@@ -196,9 +262,9 @@ def test_a_list_argument_is_filled():
     assert len(features) == 1
 
 
-def test_an_attribute_that_changes_on_every_call_is_not_traced_every_time(monkeypatch):
-    traces, analyse = [], programs.analyse
-    monkeypatch.setattr(programs, "analyse", lambda *args: traces.append(0) or analyse(*args))
+def test_an_attribute_that_changes_on_every_call_is_not_captured_every_time(monkeypatch):
+    traces, capture = [], programs.capture
+    monkeypatch.setattr(programs, "capture", lambda *args: traces.append(0) or capture(*args))
     stock, fused = twins(build(lambda m, x: m.conv(x) * m.gain, conv=conv(), gain=0))
     x = signal()
     for gain in range(200):
@@ -210,10 +276,10 @@ def test_an_attribute_that_changes_on_every_call_is_not_traced_every_time(monkey
     assert stock_steps(fused, x) == {}
 
 
-def test_new_lengths_need_no_new_trace(monkeypatch):
+def test_new_lengths_need_no_new_capture(monkeypatch):
     stock, fused = twins(ProfileNetwork)
     fused(signal())
-    monkeypatch.delattr(programs, "analyse")
+    monkeypatch.delattr(programs, "capture")
     for length in range(9, 40):
         assert_same(stock, fused, signal(length, batch=length % 3 + 1), gradients=False)
 
@@ -228,13 +294,14 @@ HOOKS = {
 
 @pytest.mark.parametrize("kind", HOOKS)
 @pytest.mark.parametrize("layer", ["norm1", "act1", "conv2"])
-def test_a_hook_unfuses_its_block_while_it_is_attached(kind, layer):
+def test_a_hook_leaves_its_block_only_fast_convolutions_while_it_is_attached(kind, layer):
     stock, fused = twins(stack)
     x = signal()
     assert_same(stock, fused, x)
     handles = [getattr(getattr(m[0], layer), kind)(HOOKS[kind]) for m in (stock, fused)]
     assert_same(stock, fused, x)
-    assert stock_steps(fused, x)["conv"] == 2
+    assert stock_steps(fused.eval(), x) == {"norm": 2, "act": 2, "add": 1}
+    fused.train()
     for handle in handles:
         handle.remove()
     assert_same(stock, fused, x)

@@ -3,6 +3,7 @@ import torch
 from fuse_checks import WIDTH, build, conv, norm, signal
 from fuse_models import CausalBlock, Unit, VocoderBlock, stack
 from torch import nn
+from torch.nn import functional as F
 
 import atrous
 
@@ -12,20 +13,98 @@ def row(report, path):
     return line.split(maxsplit=1)[1]
 
 
+def advice(report, path):
+    lines = report.splitlines()
+    return lines[[line.split()[:1] for line in lines].index([path]) + 1].strip()
+
+
+def line_of(function, offset=0):
+    return f"{__file__}:{function.__code__.co_firstlineno + offset}: "
+
+
 def test_the_whole_report():
-    model = atrous.fuse(nn.Sequential(Unit(), conv(stride=2), conv(groups=3)))
+    def forward(m, x):
+        x = m.down(m.unit(x))
+        return m.up(x)
+
+    up = nn.ConvTranspose1d(WIDTH, WIDTH, 2, 2)
+    model = atrous.fuse(build(forward, unit=Unit(), down=conv(stride=2), up=up, spare=conv()))
+    model(signal(32))
+    # Per sample and pair of channels: 2 * 32 * 3 of ours, then 16 * 3 and 16 * 2.
     assert atrous.explain(model) == (
-        "Sequential: 2 of 4 convolutions fused\n"
+        "Custom: 2 of 4 convolutions fused\n"
+        f"Latest call: {192 / 272:.1%} of the convolutions' arithmetic ran in atrous's kernels\n"
         f"Back end: {atrous.backends('cpu')[0]} (float32 on cpu)\n"
         "\n"
         "Fused:\n"
-        "  0.conv1  norm, leaky_relu(0.1), conv(dilation 2)\n"
-        "  0.conv2  norm, relu, conv(dilation 2), add\n"
+        "  unit.conv1  norm, leaky_relu(0.1), conv(dilation 2)\n"
+        "  unit.conv2  norm, relu, conv(dilation 2), add\n"
         "\n"
         "Not fused:\n"
-        "  1  stride is 2\n"
-        "  2  groups is 3"
+        "  down  stride is 2\n"
+        f"          {line_of(forward, 1)}Only convolutions with stride=1 are fused.\n"
+        "  up    it is transposed\n"
+        f"          {line_of(forward, 2)}Upsampling followed by a Conv1d would be fused.\n"
+        "\n"
+        "Not counted:\n"
+        "  spare  the latest call didn't reach it"
     )
+
+
+def test_it_tells_what_the_latest_call_really_did():
+    model = atrous.fuse(build(lambda m, x, side: side + m.conv(x), conv=conv()))
+    model(signal(), signal())
+    assert row(atrous.explain(model), "conv") == "conv(dilation 2), add"
+    model(signal(), torch.ones(1))
+    assert row(atrous.explain(model), "conv").endswith("the residual is added by PyTorch")
+    model(signal()[0], 0)
+    assert row(atrous.explain(model), "conv") == "its input has no batch dimension"
+    with atrous.use_backend("pytorch"):
+        model(signal(), signal())
+    assert "0 of 1 convolutions fused\nLatest call: 0.0%" in atrous.explain(model)
+
+
+def test_it_counts_the_convolutions_of_a_forward_that_runs_as_written():
+    def forward(m, x):
+        m.latest = F.conv1d(x, m.weight)
+        return F.conv1d(m.latest, m.weight, stride=3)
+
+    model = atrous.fuse(build(forward, weight=nn.Parameter(torch.randn(WIDTH, WIDTH, 1))))
+    model(signal(30))
+    report = atrous.explain(model)
+    assert "1 of 2 convolutions fused\nLatest call: 75.0%" in report
+    assert f"{line_of(forward, 1)}Move the convolutions" in report
+    assert f"{line_of(forward, 2)}Only convolutions with stride=1" in report
+
+
+def test_it_gathers_the_calls_of_parts():
+    model = atrous.fuse(build(None, encoder=Unit(), decoder=Unit()))
+    model.decoder(signal())
+    assert "2 of 2 convolutions fused\nLatest call: 100.0%" in atrous.explain(model)
+
+
+@pytest.mark.parametrize(
+    ("make", "reason"),
+    [
+        (lambda: nn.Sequential(nn.Tanh()), "no Conv1d"),
+        (lambda: nn.Sequential(conv(stride=2)), "no Conv1d of stride 1"),
+        (lambda: Unit().double(), "no kernels for torch.float64"),
+    ],
+)
+def test_fuse_warns_once_if_it_fuses_nothing(make, reason, recwarn):
+    model = make()
+    for _ in range(2):
+        atrous.fuse(model)(signal().to(next(model.parameters(), signal()).dtype))
+    (warning,) = recwarn
+    assert "atrous.fuse fused nothing" in str(warning.message)
+    assert reason in str(warning.message)
+    assert warning.filename == __file__
+
+
+@pytest.mark.parametrize("make", [stack, conv, lambda: atrous.DilatedResidualBlock(WIDTH)])
+def test_fuse_is_silent_otherwise(make, recwarn):
+    atrous.fuse(make())(signal())
+    assert not recwarn
 
 
 def test_it_names_the_back_end_that_runs(target):
@@ -53,9 +132,10 @@ def test_it_follows_hooks_and_modes():
     model = atrous.fuse(stack())
     with model[1].act2.register_forward_hook(lambda *_: None):
         report = atrous.explain(model)
-    assert "2 of 4" in report
     assert row(report, "1") == "act2 has a hook"
-    assert row(report, "1.conv1") == "1 runs as written"
+    assert "Remove the hook" in advice(report, "1")
+    assert row(report, "0.conv1") == "norm, leaky_relu(0.1), conv(dilation 2)"
+    assert row(report, "1.conv1") == "conv(dilation 2)"
     model = atrous.fuse(CausalBlock())
     assert ", add" not in atrous.explain(model.train())
     expected = "relu, conv(dilation 4, padding 8 and 0), relu, add, relu"
@@ -66,7 +146,7 @@ def test_it_follows_the_arguments_in_use():
     model = atrous.fuse(VocoderBlock())
     assert row(atrous.explain(model), "first.0") == "leaky_relu(0.1), conv"
     model(signal(), mask=torch.ones(1))
-    assert row(atrous.explain(model), "first.0") == "conv"
+    assert row(atrous.explain(model), "first.0") == "conv; mul runs separately, in PyTorch"
 
 
 def remembers(m, x):
@@ -89,6 +169,10 @@ def remembers(m, x):
 def test_reasons(forward, path, text):
     model = atrous.fuse(build(forward, norm=norm(), conv=conv()))
     assert text in row(atrous.explain(model), path)
+    if "doesn't call" not in text:
+        assert advice(atrous.explain(model), path).startswith(
+            line_of(forward, forward is remembers)
+        )
 
 
 def test_reflect_padding_is_named():

@@ -41,10 +41,33 @@ def test_the_model_looks_the_same():
         map(id, (*model.modules(), *model.parameters(), *model.buffers()))
     )
     assert (model.note, list(model.state_dict()), repr(model)) == ("kept", keys, text)
-    assert isinstance(model[0], Unit)
+    assert (type(model), type(model[0])) == (nn.Sequential, Unit)
+    assert model[0].forward.__func__ is Unit.forward
     assert type(model[0].conv1) is nn.Conv1d
     assert inspect.signature(model[0].forward) == inspect.signature(Unit().forward)
     assert model[:1](signal()).shape == signal().shape
+
+
+def test_classes_are_left_alone():
+    class Counted(Unit):
+        count = 0
+
+        @classmethod
+        def count_one(cls):
+            cls.count += 1
+
+    class Derived(Counted):
+        def forward(self, x):
+            return super(type(self), self).forward(x)
+
+    classes = Counted, Derived, nn.Sequential, nn.Conv1d, nn.Module
+    before = [dict(vars(cls)) for cls in classes]
+    stock, fused = twins(lambda: nn.Sequential(Counted(), Derived()))
+    assert_same(stock, fused, signal())
+    assert stock_steps(fused, signal()) == {}
+    assert [dict(vars(cls)) for cls in classes] == before
+    fused[0].count_one()
+    assert Counted.count == 1
 
 
 def test_a_registry_of_subclasses_is_left_alone():
@@ -110,14 +133,39 @@ def test_a_copy_is_fused_and_independent(duplicate):
     assert type(atrous.unfuse(other)[0]) is Unit
 
 
-def test_a_fused_model_is_freed_without_the_collector():
-    model = atrous.fuse(stack())
-    x = signal()
-    model(x)
-    gc.collect()
+def share_state(module):
+    """How wrappers often take a module over."""
+    other = nn.Module.__new__(type(module))
+    vars(other).update(vars(module))
+    return other
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, share_state])
+@pytest.mark.parametrize("keeps_the_original", [True, False])
+def test_a_shallow_copy_runs_as_itself(duplicate, keeps_the_original):
+    stock, fused = twins(build(lambda m, x: m.conv(x) * m.gain, conv=conv(), gain=1))
+    fused(signal())
+    other = duplicate(fused)
+    if not keeps_the_original:
+        del fused
+    stock.gain = other.gain = 3
+    assert_same(stock, other, signal())
+    assert stock_steps(other, signal()) == {}
+
+
+@pytest.mark.parametrize("hooked", ["", "0", "0.act1", None])
+def test_a_fused_model_and_its_input_are_freed_without_the_collector(hooked):
+    model, x = atrous.fuse(stack()), signal()
+    if hooked is not None:
+        model.get_submodule(hooked).register_forward_hook(lambda *_: None)
     references = weakref.ref(model[0].conv1.weight), weakref.ref(x)
-    del model, x
-    assert [reference() for reference in references] == [None, None]
+    gc.disable()
+    try:
+        model(x)
+        del model, x
+        assert [reference() for reference in references] == [None, None]
+    finally:
+        gc.enable()
 
 
 def replicate(module, scale):

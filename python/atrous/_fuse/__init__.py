@@ -1,10 +1,9 @@
 """Runs the blocks inside a user's own model in our kernels.
 
-A fused module traces its forward on the first call. The user's code runs on stand-ins (`values`
-for tensors, `objects` for everything else) inside a `sandbox`, so that whatever it reads becomes
-one of the `guards`, and whatever it does becomes a node of a `graph` or ends the trace. `patterns`
-finds the blocks in the graph, and `codegen` writes one Python function that checks the guards and
-then does the work. A forward that can't be traced runs as written, and its children try in turn.
+`install` gives each module that holds convolutions a `redirect`, which receives its calls. On the
+first, `capture` turns the forward into a plain `graph` and its guards, `matching` finds the blocks
+in that graph, and `codegen` writes a function that runs them as `steps`. These `programs` are the
+fast tier. A forward that can't be captured runs `as_written`, and its children try in turn.
 """
 
 from atrous._fuse.install import fuse, unfuse

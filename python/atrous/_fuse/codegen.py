@@ -1,141 +1,142 @@
-"""Writes the guards and the graph as one straight-line Python function."""
+"""Writes the graph and its blocks as the body of one straight-line Python function."""
 
-from collections.abc import Callable
-from typing import Any
+from atrous._fuse.graph import Graph, Kind, Node, Obstacle
+from atrous._fuse.matching import Block, may_change
+from atrous._fuse.source import Source
+from atrous._fuse.steps import FunctionalNorm, Keep, Site, Step, note_stock_convolution
+from atrous._layer import IDENTITY, RELU, Activation, Layer
 
-import torch
-
-from atrous._block import run_block
-from atrous._fuse import runtime
-from atrous._fuse.graph import Graph, Kind, Node
-from atrous._fuse.guards import Guards
-from atrous._fuse.patterns import Block, may_change
-
-
-class Outcome:
-    """What a program returns in place of the forward's result."""
+_ODD_RESIDUAL = (
+    "the residual is added by PyTorch",
+    "Give it the shape, type and layout of the convolution's output.",
+)
 
 
-MISS = Outcome()  # A guard failed, and nothing has run.
-AS_WRITTEN = Outcome()  # The guards held, and the module's own forward should run.
+class Body:
+    """`lines` use the guards' variables, and `usual`, which is `is_usual_context()`."""
 
-# Takes the module, its arguments, and whether the call is outside torch.compile.
-Program = Callable[[torch.nn.Module, tuple[Any, ...], dict[str, Any], bool], Any]
+    def __init__(self, source: Source, graph: Graph, blocks: list[Block], owner: int) -> None:
+        self._source, self._owner = source, owner
+        self.sites: list[Site] = []  # Of the convolutions, for a report before the first call.
+        owners = {node: block for block in blocks for node in block.nodes}
+        steps = [node for node in graph.nodes if node not in owners or node is owners[node].y]
+        groups = [(step, owners.get(step)) for step in steps]
+        self.lines: list[str] = []
+        for (step, block), dead in zip(groups, _last_uses(graph, groups), strict=True):
+            self.lines += self._block(block) if block else self._single(step)
+            self.lines += [f"del {', '.join(dead)}"] if dead else []
+        self.lines.append(f"return {source.render(graph.output.source)}")
 
-_NAMES = {
-    "MISS": MISS,
-    "AS_WRITTEN": AS_WRITTEN,
-    "run_block": run_block,
-    "FunctionalNorm": runtime.FunctionalNorm,
-    "is_ordinary": runtime.is_ordinary,
-    "can_add": runtime.can_add,
-    "autocast_narrows": runtime.autocast_narrows,
-    "keep": runtime.keep,
-    "keep_unless_saved": runtime.keep_unless_saved,
-}
+    def _stock(self, nodes: list[Node], chain: list[Node]) -> list[str]:
+        """The calls as the forward made them. All of `chain` share one variable."""
+        result = chain[-1].name
+
+        def spell(node: Node) -> str:
+            return result if node in chain else node.name
+
+        return [f"{result} = {self._source.render_call(node, spell)}" for node in nodes]
+
+    def _single(self, node: Node) -> list[str]:
+        lines = self._stock([node], [node])
+        if node.kind is Kind.STOCK_CONV:
+            conv, name = node.detail, self._source.name
+            self.sites.append(Site(self._owner, node.module, "", (conv.obstacle,), node.location))
+            counted = node.source if conv.transposed else node
+            operands = self._source.render((conv.weight, counted))
+            lines.append(f"{name(note_stock_convolution)}({name(self.sites[-1])}, *{operands})")
+        return lines
+
+    def _block(self, block: Block) -> list[str]:
+        nodes = block.nodes
+        if block.add is None or block.residual is None:
+            whole = self._step(block, nodes, Layer(post=_activation(block.mid)))
+            self.sites.append(whole.site)
+            return [*self._try(block, whole), *indent(self._stock(nodes, nodes))]
+        head, tail = nodes[: nodes.index(block.add)], nodes[nodes.index(block.add) :]
+        ends = Layer(mid=_activation(block.mid), post=_activation(block.post))
+        whole = self._step(block, nodes, ends)
+        branch = self._step(block, head, Layer(post=_activation(block.mid)))
+        self.sites.append(whole.site)
+        apart = [*self._try(block, branch), *indent(self._stock(head, nodes))]
+        return [*self._try(block, whole), *indent([*apart, *self._stock(tail, nodes)])]
+
+    def _try(self, block: Block, step: Step) -> list[str]:
+        """Ends with the test for a step that declined."""
+        source, conv, norm = self._source, block.conv.detail, block.norm
+        if norm is not None and norm.detail is not None:
+            spelled = f"{source.name(FunctionalNorm)}{source.render(norm.detail)}"
+        else:
+            spelled = source.render(norm and norm.target)
+        tensors = ", ".join(map(source.render, (block.x, conv.weight, conv.bias)))
+        residual = source.render(block.residual if step.adds else None)
+        call = f"{source.name(step)}.run({tensors}, {spelled}, {residual}, usual)"
+        return [f"{block.y.name} = {call}", f"if {block.y.name} is None:"]
+
+    def _step(self, block: Block, nodes: list[Node], ends: Layer) -> Step:
+        """For `nodes`, which are the block's, or those before its sum."""
+        conv = block.conv.detail
+        left, right = map(sum, zip(conv.padding or (0, 0), block.extra_padding, strict=True))
+        layer = Layer(conv.dilation, left, right, _activation(block.pre), ends.mid, ends.post)
+        adds = block.residual is not None and block.add in nodes
+        notes = tuple(block.notes)
+        if block.add is not None and block.residual is not None and not adds:
+            notes += (Obstacle(*_ODD_RESIDUAL, block.add.location),)
+        steps = _describe(layer, block.norm is not None, adds)
+        site = Site(self._owner, block.conv.module, steps, notes, block.conv.location)
+        return Step(
+            site,
+            layer,
+            pads_same=conv.padding is None,
+            adds=adds,
+            adds_in_place=block.add is not None and block.add.in_place,
+            keeps_x=_keeps_x(block),
+            keeps_y=not layer.post.is_identity() and _keeps_y(nodes[-1]),
+        )
 
 
-def generate(guards: Guards, graph: Graph, blocks: list[Block]) -> Program:
-    body = _body(guards, graph, blocks) if blocks else ["return AS_WRITTEN"]
-    checks = ["try:", *_indent(guards.lines), "except Exception:"]
-    lines = [
-        "def program(module, args, kwargs, eager):",
-        *_indent([*checks, "    return MISS", *body]),
-    ]
-    namespace = {**_NAMES, **guards.constants}
-    exec(compile("\n".join(lines), "<atrous.fuse>", "exec"), namespace)
-    program: Program = namespace["program"]
-    return program
-
-
-def _indent(lines: list[str]) -> list[str]:
+def indent(lines: list[str]) -> list[str]:
     return [f"    {line}" for line in lines]
 
 
-def _body(guards: Guards, graph: Graph, blocks: list[Block]) -> list[str]:
-    owners = {node: block for block in blocks for node in block.nodes}
-    steps = [node for node in graph.nodes if node not in owners or node is owners[node].nodes[-1]]
-    lines: list[str] = []
-    needed_later = set(graph.output.inputs)
-    # Walking backwards finds each tensor's last use, after which its memory is given back.
-    for step in reversed(steps):
-        block = owners.get(step)
+def _last_uses(graph: Graph, groups: list[tuple[Node, Block | None]]) -> list[list[str]]:
+    """For each step, the tensors whose memory can be given back after it."""
+    needed_later, dead = set(graph.output.inputs), []
+    for step, block in reversed(groups):
         calls = block.nodes if block else [step]
         touched = {step, *(used for call in calls for used in call.inputs)} - set(calls[:-1])
-        dead = sorted(node.name for node in touched - needed_later if node.kind is not Kind.INPUT)
+        dead.append(sorted(n.name for n in touched - needed_later if n.kind is not Kind.INPUT))
         needed_later |= touched
-        if dead:
-            lines.append(f"del {', '.join(dead)}")
-        lines += reversed(_block(guards, block) if block else _stock(guards, [step]))
-    return [*reversed(lines), f"return {guards.render(graph.output.source)}"]
+    return dead[::-1]
 
 
-def _stock(guards: Guards, nodes: list[Node]) -> list[str]:
-    """The calls as the forward made them. Each but the last has the next as its only user."""
-    result = nodes[-1].name
-
-    def spell(node: Node) -> str:
-        return result if node in nodes else node.name
-
-    return [f"{result} = {guards.render_call(node, spell)}" for node in nodes]
-
-
-def _norm(guards: Guards, norm: Node | None) -> str:
-    if norm is not None and norm.detail is not None:
-        return f"FunctionalNorm{guards.render(norm.detail)}"
-    return guards.render(norm and norm.target)
-
-
-def _slope(activation: Node | None) -> float:
-    return 1.0 if activation is None else float(activation.detail)
+def _activation(node: Node | None) -> Activation:
+    return IDENTITY if node is None else node.detail
 
 
 def _saves_its_input(node: Node) -> bool:
-    is_leaky = node.kind is Kind.ACTIVATION and node.detail != 0 and not node.in_place
+    is_leaky = node.kind is Kind.ACTIVATION and node.detail != RELU and not node.in_place
     return is_leaky or node.kind is Kind.NORM
 
 
-def _block(guards: Guards, block: Block) -> list[str]:
-    conv, x, y = block.conv.detail, block.x.name, block.nodes[-1].name
-    weight, norm = conv.weight.name, _norm(guards, block.norm)
-    left, right = _padding(block)
-    geometry = f"{x}, {weight}, {conv.dilation}, {left} + {right}"
-
-    # The backward pass reads x, and y if an activation comes last. Stock PyTorch's may not, which
-    # leaves the forward or its caller free to overwrite them.
+def _keeps_x(block: Block) -> Keep:
     first = block.nodes[0]
-    kept = x
-    if first is not block.conv and not first.in_place and may_change(block.x):
-        kept = f"keep_unless_saved({x}, {norm})" if _saves_its_input(first) else f"keep({x})"
-
-    def run(residual: Node | None, mid: Node | None, post: Node | None) -> list[str]:
-        operands = (
-            f"{kept}, {weight}, {guards.render(conv.bias)}, {norm}, {guards.render(residual)}"
-        )
-        slopes = f"{_slope(block.pre)}, {_slope(mid)}, {_slope(post)}"
-        call = f"run_block({operands}, {conv.dilation}, {left}, {right}, {slopes})"
-        frees_y = post is not None and _saves_its_input(post) and may_change(block.nodes[-1])
-        return [f"{y} = keep({call})" if frees_y else f"{y} = {call}"]
-
-    if block.add is None or block.residual is None:
-        fused = run(None, None, block.mid)
-    else:
-        test = f"can_add({geometry}, {block.residual.name})"
-        if block.add.in_place:
-            test += f" and not autocast_narrows({x})"
-        stock_tail = _stock(guards, block.nodes)[block.nodes.index(block.add) :]
-        whole = run(block.residual, block.mid, block.post)
-        fused = _either(test, whole, [*run(None, block.mid, None), *stock_tail])
-    return _either(f"is_ordinary({geometry})", fused, _stock(guards, block.nodes))
+    if first.in_place or not may_change(block.x):
+        return Keep.NEVER
+    if first is block.conv:
+        return Keep.IF_COPIED
+    return Keep.WITHOUT_GRADIENT if _saves_its_input(first) else Keep.ALWAYS
 
 
-def _either(test: str, chosen: list[str], otherwise: list[str]) -> list[str]:
-    return [f"if {test}:", *_indent(chosen), "else:", *_indent(otherwise)]
+def _keeps_y(last: Node) -> bool:
+    """Our backward pass reads y after an activation. Stock PyTorch's may let it change."""
+    return (last.kind is not Kind.ACTIVATION or _saves_its_input(last)) and may_change(last)
 
 
-def _padding(block: Block) -> tuple[str, str]:
-    conv, (left, right) = block.conv.detail, block.extra_padding
-    if conv.padding is not None:
-        return str(conv.padding[0] + left), str(conv.padding[1] + right)
-    reach = f"{conv.dilation} * ({conv.weight.name}.shape[2] - 1)"
-    return f"{left} + {reach} // 2", f"{right} + ({reach} + 1) // 2"
+def _describe(layer: Layer, has_norm: bool, adds: bool) -> str:
+    options = [f"dilation {layer.dilation}"] if layer.dilation != 1 else []
+    if layer.pad_left != layer.pad_right:
+        options.append(f"padding {layer.pad_left} and {layer.pad_right}")
+    pre, mid, post = (None if a.is_identity() else a.name() for a in layer[3:])
+    conv = f"conv({', '.join(options)})" if options else "conv"
+    steps = ("norm" * has_norm, pre, conv, mid, "add" * adds, post)
+    return ", ".join(filter(None, steps))

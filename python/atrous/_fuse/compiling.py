@@ -8,23 +8,28 @@ from typing import Any
 import torch
 from torch import nn
 
-from atrous._fuse.codegen import AS_WRITTEN, MISS
-from atrous._fuse.programs import analyse
-from atrous._fuse.tracer import PLACEHOLDER
+from atrous._fuse.capture import PLACEHOLDER, Args, Kwargs
+from atrous._fuse.programs import AS_WRITTEN, MISS, Program, Programs
 
 # Code that runs during compilation can take only constants and tensors, and return only constants.
 # So a module is found by its tag, and its program by a name. An id in place of the tag would make
 # torch.compile compile each instance of a class anew.
-fused_modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+_modules_by_tag: weakref.WeakValueDictionary[tuple[int, int], nn.Module] = (
+    weakref.WeakValueDictionary()
+)
 _prepared = SimpleNamespace()
 
 _TENSOR, _UNKNOWN = "tensor", "unknown"
 _serial_numbers = itertools.count()
 
 
-def run_compiled(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def register(programs: Programs, module: nn.Module) -> None:
+    _modules_by_tag[id(programs.tag), id(module)] = module
+
+
+def run_compiled(programs: Programs, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
     """The forward's result, or AS_WRITTEN."""
-    tag = module._atrous_programs.tag
+    tag = programs.tag
     name = _prepare(tag, _describe(args), tuple(kwargs), _describe(tuple(kwargs.values())))
     if name is None:
         return AS_WRITTEN
@@ -48,16 +53,14 @@ def _example(description: Any) -> Any:
 
 def _prepare(tag: torch.Tensor, args: Any, keywords: tuple[str, ...], values: Any) -> str | None:
     """Stores a program for the module's present state, and returns the attribute that holds it."""
-    modules: list[Any] = [m for m in fused_modules.values() if "_atrous_programs" in vars(m)]
-    module = next((m for m in modules if m._atrous_programs.tag is tag), None)
+    module = next((m for key, m in _modules_by_tag.items() if key[0] == id(tag)), None)
     if module is None:
         return None
-    call = _example(args), dict(zip(keywords, _example(values), strict=True))
-    analysis = analyse(module, module._atrous_base, call)
-    if not analysis.blocks or not analysis.tracer.guards.compilable:
+    program = Program(module, _example(args), dict(zip(keywords, _example(values), strict=True)), 0)
+    if not program.can_compile:
         return None
     name = f"compiled_{next(_serial_numbers)}"
-    setattr(_prepared, name, analysis.program())
+    setattr(_prepared, name, program.compiled())
     weakref.finalize(module, delattr, _prepared, name)
     return name
 

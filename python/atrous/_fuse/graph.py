@@ -1,30 +1,38 @@
-"""The record of what a forward does to tensors."""
+"""What a forward does to tensors, as plain data. Capture writes it, and matching reads it."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Any
-
-_MOST_NODES = 20_000
-
-
-class UntraceableError(Exception):
-    """The forward does something that a trace can't stand for. The message tells the user what."""
+from typing import Any, NamedTuple
 
 
 class Kind(Enum):
-    INPUT = auto()  # Read by the guards: an argument, a parameter or a buffer.
-    WEIGHT = auto()  # Updates or reads a computed weight. detail: a probe of the same shape
-    SIZE = auto()  # A tensor's shape or type, or arithmetic on those.
+    INPUT = auto()  # Known before the forward runs: an argument, a parameter, a buffer or a layer.
+    WEIGHT = auto()  # Updates or reads a computed weight.
+    SIZE = auto()  # A tensor's shape or type, or arithmetic on those. Never mutable.
     CONV = auto()  # detail: Convolution
-    NORM = auto()  # detail: None for a module, or the options of F.batch_norm
-    ACTIVATION = auto()  # detail: the slope
+    STOCK_CONV = auto()  # detail: StockConvolution
+    NORM = auto()  # detail: None for a module, or the arguments of F.batch_norm
+    ACTIVATION = auto()  # detail: Activation
     ADD = auto()
     PAD = auto()  # detail: the zeros put on the left and the right
     TRIM = auto()  # detail: the positions taken from the left and the right
     CONTIGUOUS = auto()
     PURE = auto()  # Changes nothing, but may return a view.
     OTHER = auto()  # May change its arguments.
+
+
+class Location(NamedTuple):
+    file: str
+    line: int
+
+
+class Obstacle(NamedTuple):
+    """Why something is left to PyTorch, and what the user can do about it."""
+
+    reason: str
+    advice: str
+    location: Location | None = None
 
 
 @dataclass(frozen=True)
@@ -35,21 +43,29 @@ class Convolution:
     padding: tuple[int, int] | None  # None is "same".
 
 
+@dataclass(frozen=True)
+class StockConvolution:
+    """One with options that our kernels lack."""
+
+    weight: "Node"
+    transposed: bool
+    obstacle: Obstacle
+
+
 @dataclass(eq=False)
 class Node:
-    """One call. `target` is a function, or the name of a method of the first argument."""
+    """One call. `target` is a function, a layer, or the name of a method of the first argument."""
 
     name: str
     kind: Kind
-    target: Callable[..., Any] | str | None = None
+    target: "Callable[..., Any] | Node | str | None" = None
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
     detail: Any = None
     in_place: bool = False
-    is_tensor: bool = False  # False where that isn't known.
+    label: str = ""  # What the user would call it.
     module: str = ""  # The path of the module whose forward made the call.
-    probe: str | None = None  # An expression for the value that a guard can evaluate.
-    obstacle: str | None = None  # Why a convolution can't run in our kernels.
+    location: Location | None = None
     users: list["Node"] = field(default_factory=list)
 
     @property
@@ -79,15 +95,7 @@ class Graph:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.output = Node("output", Kind.OTHER)
-        self.module = ""  # The path of the module that is running.
-        self.reads_statistics = False  # Whether the forward touches a norm's buffers itself.
-
-    def add(self, kind: Kind, target: Any, args: tuple[Any, ...], **fields: Any) -> Node:
-        if len(self.nodes) == _MOST_NODES:
-            raise UntraceableError(f"it makes more than {_MOST_NODES} calls")
-        node = Node(f"v{len(self.nodes)}", kind, target, args, module=self.module, **fields)
-        self.nodes.append(node)
-        return node
+        self.reads_statistics = False  # Whether an input might be a norm's buffer.
 
     def finish(self, result: Any) -> None:
         """Links nodes to their users, and drops the sizes that nothing uses."""

@@ -1,50 +1,50 @@
-"""Gives modules a subclass of their class whose forward runs their programs.
+"""`fuse` and `unfuse`."""
 
-A forward set on the instance would stay bound to it in DataParallel's replicas and in copies.
-"""
-
-import copyreg
-import functools
-import types
+import weakref
 from typing import Any, TypeVar
-from weakref import WeakValueDictionary
 
 import torch
 from torch import nn
-from torch.compiler import is_dynamo_compiling
-from torch.nn.utils import parametrize
 
-from atrous._fuse.codegen import AS_WRITTEN
-from atrous._fuse.compiling import fused_modules, run_compiled
-from atrous._fuse.programs import Programs
+from atrous._fuse.as_written import LAYER_TYPES, convolves_itself
+from atrous._fuse.redirect import SLOT, Redirect, redirect_of, warn_idle
+from atrous._module import DilatedResidualBlock
 
 Model = TypeVar("Model", bound=nn.Module)
 
-_fused_classes: WeakValueDictionary[type, type] = WeakValueDictionary()
+_seen: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
 
 def fuse(model: Model) -> Model:
     """Makes the convolutions in `model` run in our kernels, each with the steps around it.
 
-    Changes `model` in place and returns it. Results, parameters and state dicts stay the same.
-    `explain` reports what was fused, and `unfuse` undoes it.
+    Changes `model` in place and returns it. Its classes, results, parameters and state dicts stay
+    the same. `explain` reports what was fused, and `unfuse` undoes it. Warns once if it fuses
+    nothing.
     """
-    for module in checked(model, "fuse").modules():
-        if not is_fused(module) and why_never_fused(module) is None:
-            if not hasattr(type(module), "_atrous_base"):
-                module.__class__ = _fused_class(type(module))
-            vars(module)["_atrous_programs"] = Programs()
-        if is_fused(module):
-            fused_modules[id(module)] = module
+    modules = list(checked(model, "fuse").modules())
+    sources = {id(module) for module in modules if _convolves(module)}
+    for module in modules:
+        is_free = SLOT not in module.__dict__ and why_never_fused(module) is None
+        if is_free and any(id(inner) in sources for inner in module.modules()):
+            module.__dict__[SLOT] = Redirect(module)
+    if id(model) not in _seen:
+        _seen[id(model)] = model
+        if not any(id(module) in sources and _may_fuse(module) for module in modules):
+            warn_idle(
+                model, ": it has no Conv1d of stride 1 and one group that atrous can reach", 2
+            )
+        elif redirect := redirect_of(model):
+            redirect.programs.warns_if_idle = True
     return model
 
 
 def unfuse(model: Model) -> Model:
     """Undoes `fuse`, in place, and returns `model`."""
     for module in checked(model, "unfuse").modules():
-        vars(module).pop("_atrous_programs", None)
-        if "_atrous_base" in vars(type(module)):
-            module.__class__ = vars(type(module))["_atrous_base"]
+        module.__dict__.pop("_atrous_programs", None)  # From a pickle of format 1.
+        if redirect_of(module):
+            del module.__dict__[SLOT]
     return model
 
 
@@ -54,70 +54,37 @@ def checked(model: Model, function: str) -> Model:
     return model
 
 
-def is_fused(module: nn.Module) -> bool:
-    return "_atrous_programs" in vars(module)
-
-
 def why_never_fused(module: nn.Module) -> str | None:
-    """Why the module keeps its class. A fused parent can still take in what it does."""
+    """Why the module's own calls are left alone. A fused parent can still take in what it does."""
     cls = type(module)
     if isinstance(module, torch.jit.ScriptModule | torch.fx.GraphModule):
         return "it is a TorchScript or fx module"
-    if not isinstance(cls.forward, types.FunctionType):
-        return "its forward is not a Python function"
-    is_library_code = str(cls.forward.__module__).startswith(("torch.", "atrous."))
-    if is_library_code and not issubclass(cls, nn.Sequential):
-        return "no fused forward calls it"
-    if parametrize.is_parametrized(module):  # Removing the parametrization changes the class.
-        return "it is parametrized, and no fused forward calls it"
-    holds_weights = any(isinstance(child, nn.Conv1d) for child in module.modules()) or any(
-        not nn.parameter.is_lazy(weight) and weight.dim() == 3 for weight in module.parameters()
-    )
-    return None if holds_weights else "it holds no convolution"
+    if any(base.__module__.startswith("torch.ao.") for base in cls.__mro__):
+        return "it belongs to PyTorch's quantisation"
+    home = str(getattr(cls.forward, "__module__", ""))
+    is_library_code = home.startswith(("torch.", "atrous."))
+    if is_library_code and not isinstance(module, (nn.Sequential, *LAYER_TYPES)):
+        return "it only passes calls on"
+    return None
 
 
-class _Unannounced:
-    """Keeps fused classes out of the registries that `__init_subclass__` fills."""
-
-    def __init_subclass__(cls) -> None:
-        pass
-
-
-def _fused_class(base: Any) -> Any:
-    if (known := _fused_classes.get(base)) is not None:
-        return known
-
-    def forward(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        result: Any = AS_WRITTEN
-        if "_atrous_programs" in self.__dict__:
-            if is_dynamo_compiling():
-                result = run_compiled(self, args, kwargs)
-            elif not torch._C._get_tracing_state():
-                result = self._atrous_programs.run(self, base, args, kwargs)
-        return base.forward(self, *args, **kwargs) if result is AS_WRITTEN else result
-
-    # torch.compile limits the compilations of each code object, so classes don't share one.
-    forward.__code__ = forward.__code__.replace()
-    functools.update_wrapper(forward, base.forward)
-
-    def reduce(self: Any, protocol: int) -> Any:
-        rebuild, args, *rest = base.__reduce_ex__(self, max(protocol, 2))
-        if rebuild is vars(copyreg)["__newobj__"] and args[0] is fused:
-            return _new_module, (base, *args[1:]), *rest
-        return (base if rebuild is fused else rebuild), args, *rest
-
-    members = {name: getattr(base, name) for name in ("__module__", "__qualname__", "__doc__")}
-    members |= {"forward": forward, "__reduce_ex__": reduce, "_atrous_base": base}
-    fused = types.new_class(
-        base.__name__, (_Unannounced, base), exec_body=lambda body: body.update(members)
-    )
-    _fused_classes[base] = fused
-    return fused
+def _convolves(module: nn.Module) -> bool:
+    weights = (w for w in module.parameters(recurse=False) if not nn.parameter.is_lazy(w))
+    is_list = isinstance(module, nn.ParameterList | nn.ParameterDict)
+    has_filters = any(weight.dim() == 3 for weight in weights)
+    return has_filters or (not is_list and not why_never_fused(module) and convolves_itself(module))
 
 
-def _new_module(base: type, *args: Any) -> nn.Module:
-    """Pickles name this function."""
-    cls = _fused_class(base)
+def _may_fuse(module: nn.Module) -> bool:
+    if isinstance(module, LAYER_TYPES):
+        is_simple = module.stride == (1,) and module.groups == 1 and not module.transposed
+        return is_simple and redirect_of(module) is not None
+    is_holder = isinstance(module, nn.ParameterList | nn.ParameterDict | DilatedResidualBlock)
+    return is_holder or redirect_of(module) is not None
+
+
+def _new_module(cls: Any, *args: Any) -> nn.Module:
+    """Pickles of format 1 name this function."""
     module: nn.Module = cls.__new__(cls, *args)
-    fused_modules[id(module)] = module
+    module.__dict__[SLOT] = Redirect(module)
     return module

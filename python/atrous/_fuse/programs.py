@@ -1,107 +1,140 @@
 """Turns a module's forward into programs, and keeps those that a module has needed."""
 
+import functools
+import itertools
 import sys
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
-from atrous._fuse.codegen import AS_WRITTEN, MISS, Program, generate
-from atrous._fuse.graph import Node, UntraceableError
-from atrous._fuse.guards import is_constant
-from atrous._fuse.patterns import Block, find_blocks
-from atrous._fuse.tracer import PLACEHOLDER, Tracer
+from atrous._fuse.as_written import should_catch
+from atrous._fuse.capture import Args, Kwargs, capture
+from atrous._fuse.codegen import Body, indent
+from atrous._fuse.graph import Kind, Obstacle
+from atrous._fuse.matching import find_blocks
+from atrous._journal import Entry
 
 _MOST_PROGRAMS = 8
-# A trace takes as long as many calls. So that a forward whose attributes change all the time
-# isn't traced all the time, each call earns one credit and a trace costs many.
-_TRACE_COST = 100
-_MOST_CREDIT = 16 * _TRACE_COST
+# A capture takes as long as many calls. So that a forward whose attributes change all the time
+# isn't captured all the time, each call earns one credit and a capture costs many.
+_CAPTURE_COST = 100
+_MOST_CREDIT = 16 * _CAPTURE_COST
+_serial_numbers = itertools.count()
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
+MISS = object()  # A guard failed, and nothing has run.
+AS_WRITTEN = object()  # The guards held, and the module's own forward should run.
 
-
-@dataclass(frozen=True)
-class Analysis:
-    tracer: Tracer
-    blocks: list[Block]
-    obstacle: str | None  # Why the forward can't be traced.
-
-    @property
-    def refused(self) -> list[Node]:
-        """The convolutions with options that our kernels lack."""
-        return [node for node in self.tracer.graph.nodes if node.obstacle]
-
-    def program(self) -> Program:
-        return generate(self.tracer.guards, self.tracer.graph, self.blocks)
+# Takes the module, its arguments and `is_usual_context()`.
+Function = Callable[[nn.Module, Args, Kwargs, bool], Any]
 
 
-def analyse(module: nn.Module, base: type, call: Call) -> Analysis:
-    tracer = Tracer(module, *call)
-    try:
-        tracer.trace(base)
-    except UntraceableError as error:
-        return Analysis(tracer, [], str(error))
-    except Exception as error:  # If the real forward raises it too, the user gets it from there.
-        return Analysis(tracer, [], f"tracing it raised {error!r}")
-    return Analysis(tracer, find_blocks(tracer.graph), None)
+class Program:
+    """One capture of a forward, as functions. It holds nothing of the module."""
+
+    def __init__(self, module: nn.Module, args: Args, kwargs: Kwargs, owner: int) -> None:
+        captured = capture(module, args, kwargs)
+        self._guards, graph = captured.guards, captured.graph
+        self.obstacle: Obstacle | None = captured.obstacle
+        self._body, self.sites, self.can_compile = ["return AS_WRITTEN"], [], False
+        convolutions = [node for node in graph.nodes if node.kind in (Kind.CONV, Kind.STOCK_CONV)]
+        self.catches = False  # Whether the forward, run as written, makes convolutions itself.
+        if self.obstacle is not None:
+            self.catches = should_catch(module, any(not node.module for node in convolutions))
+        elif convolutions:
+            blocks = find_blocks(graph)
+            body = Body(self._guards.source, graph, blocks, owner)
+            self._body, self.sites = body.lines, body.sites
+            self.can_compile = bool(blocks) and self._guards.compilable
+
+    @functools.cached_property
+    def run(self) -> Function:
+        """Gives the forward's result, MISS or AS_WRITTEN."""
+        return self._function([(line.variable, line.eager) for line in self._guards.lines])
+
+    @functools.cached_property
+    def check(self) -> Function:
+        """Gives MISS, or else None."""
+        return self._function([(line.variable, line.eager) for line in self._guards.lines], [])
+
+    @functools.cached_property
+    def replay(self) -> Function:
+        """`run` without its conditions: it repeats the forward as it was when they held."""
+        reads = (line for line in self._guards.lines if line.variable)
+        return self._function([(line.variable, line.eager) for line in reads])
+
+    def compiled(self) -> Function:
+        """`run` as torch.compile can follow it."""
+        return self._function([(line.variable, line.compiled) for line in self._guards.lines])
+
+    def _function(
+        self, guards: list[tuple[str | None, str | None]], body: list[str] | None = None
+    ) -> Function:
+        checks = [
+            f"{variable} = {text}" if variable else f"if not ({text}): return MISS"
+            for variable, text in guards
+            if text
+        ]
+        checks = ["try:", *indent(checks or ["pass"]), "except Exception:", "    return MISS"]
+        lines = indent([*checks, *(self._body if body is None else body)])
+        namespace = {"MISS": MISS, "AS_WRITTEN": AS_WRITTEN, **self._guards.source.constants}
+        text = "\n".join(["def program(module, args, kwargs, usual):", *lines])
+        exec(compile(text, "<atrous.fuse>", "exec"), namespace)
+        function: Function = namespace.pop("program")
+        return function
 
 
 class Programs:
-    """One module's programs. They hold nothing of the module, so its replicas share them."""
+    """One module's programs, which its replicas share. Pickles name this class."""
 
     def __init__(self) -> None:
-        self._programs: list[Program] = []
-        self._credit = _MOST_CREDIT
+        self.serial = next(_serial_numbers)
         self.tag = torch.empty(0, device="cpu")  # Identifies the module to torch.compile.
-        self.latest_call: Call | None = None  # The last one traced, with empty tensors.
+        self.known: list[Program] = []  # The latest to be used comes first.
+        self.latest_call: list[Entry] | None = None  # If no fused module made it.
+        self.warns_if_idle = False
+        self._credit = _MOST_CREDIT
 
     def __reduce__(self) -> tuple[type["Programs"], tuple[()]]:
         return Programs, ()
 
     def run(
-        self, module: nn.Module, base: type, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Any:
-        """The forward's result, or AS_WRITTEN."""
+        self,
+        module: nn.Module,
+        args: Args,
+        kwargs: Kwargs,
+        usual: bool,
+        *,
+        only_check: bool = False,
+    ) -> tuple[Program | None, Any]:
+        """The program that fits and its outcome, or None and AS_WRITTEN."""
         self._credit += self._credit < _MOST_CREDIT
-        programs = self._programs
-        for program in programs:
-            result = program(module, args, kwargs, True)
-            if result is not MISS:
-                if program is not programs[0]:
+        known = self.known
+        for program in known:
+            outcome = (program.check if only_check else program.run)(module, args, kwargs, usual)
+            if outcome is not MISS:
+                if program is not known[0]:
                     self._prefer(program)
-                return result
-        if self._credit < _TRACE_COST:
-            return AS_WRITTEN
-        self._credit -= _TRACE_COST
-        # After a graph break, torch.compile would try to compile the tracer.
-        trace = (
-            torch.compiler.disable(self._trace) if "torch._dynamo" in sys.modules else self._trace
-        )
-        result = trace(module, base, (args, kwargs))(module, args, kwargs, True)
-        return AS_WRITTEN if result is MISS else result
-
-    def _trace(self, module: nn.Module, base: type, call: Call) -> Program:
-        program = analyse(module, base, call).program()
+                return program, outcome
+        if self._credit < _CAPTURE_COST:
+            return None, AS_WRITTEN
+        self._credit -= _CAPTURE_COST
+        program = make_program(module, args, kwargs, self.serial)
         self._prefer(program)
-        self.latest_call = _outline(call)
-        return program
+        outcome = (program.check if only_check else program.run)(module, args, kwargs, usual)
+        return (None, AS_WRITTEN) if outcome is MISS else (program, outcome)
 
     def _prefer(self, program: Program) -> None:
         # A new list, because other threads may be walking the old one.
-        others = [other for other in self._programs if other is not program]
-        self._programs = [program, *others][:_MOST_PROGRAMS]
+        others = [other for other in self.known if other is not program]
+        self.known = [program, *others][:_MOST_PROGRAMS]
 
 
-def _outline(value: Any) -> Any:
-    """Arguments like `value` that keep no memory alive."""
-    if type(value) in (tuple, list):
-        return type(value)(map(_outline, value))
-    if type(value) is dict:
-        return {key: _outline(item) for key, item in value.items()}
-    if type(value) in (torch.Tensor, nn.Parameter) and not (value.is_nested or value.is_quantized):
-        return torch.empty(value.shape, dtype=value.dtype, device="meta")
-    if isinstance(value, torch.Tensor):
-        return PLACEHOLDER
-    return value if is_constant(value) else object()
+def make_program(module: nn.Module, args: Args, kwargs: Kwargs, owner: int) -> Program:
+    def make() -> Program:
+        return Program(module, args, kwargs, owner)
+
+    # After a graph break, torch.compile would try to compile the interpreter.
+    program: Program = (torch.compiler.disable(make) if "torch._dynamo" in sys.modules else make)()
+    return program

@@ -2,54 +2,176 @@
 
 import inspect
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from torch import nn
-from torch.nn import functional
 
 from atrous import _backends, _native
-from atrous._fuse.graph import Node
-from atrous._fuse.install import checked, is_fused, why_never_fused
-from atrous._fuse.patterns import Block
-from atrous._fuse.programs import Call, analyse
-from atrous._fuse.tracer import PLACEHOLDER
+from atrous._fuse.as_written import LAYER_TYPES
+from atrous._fuse.capture import PLACEHOLDER, Args, Kwargs
+from atrous._fuse.graph import Location, Obstacle
+from atrous._fuse.install import checked, why_never_fused
+from atrous._fuse.programs import Program
+from atrous._fuse.redirect import redirect_of
+from atrous._fuse.steps import Site
+from atrous._journal import Entry
 from atrous._module import DilatedResidualBlock
 
-Row = tuple[str, str]
+_NOT_FUSED = Obstacle("atrous.fuse has not been called on it", "Call atrous.fuse on the model.")
+_CONTEXT_ADVICE = (
+    "Use float32, bfloat16 or float16 batches, on a CPU or an NVIDIA GPU, in a plain call."
+)
 
 
-@dataclass
+class Row(NamedTuple):
+    path: str
+    text: str
+    notes: tuple[Obstacle, ...] = ()  # Each with a location, where one is known.
+
+
 class _Findings:
-    fused: list[Row] = field(default_factory=list)
-    stock: list[Row] = field(default_factory=list)
-    as_written: list[Row] = field(default_factory=list)
+    def __init__(self) -> None:
+        # Dictionaries keep the order, and list a layer that ran twice once.
+        self.fused: dict[Row, None] = {}
+        self.stock: dict[Row, None] = {}
+        self.as_written: dict[Row, None] = {}
+        self.unseen: dict[Row, None] = {}
+        self.ours = self.total = 0  # Multiply-adds.
+
+    def add(self, path: str, site: Site, count: int | None, reason: str | None) -> None:
+        """`count` is None for a forward that runs as written."""
+        notes = tuple(note._replace(location=note.location or site.location) for note in site.notes)
+        if count is None:
+            self.as_written[Row(path, str(reason), notes)] = None
+            return
+        self.total += count
+        if reason is None:
+            self.ours += count
+            text = "; ".join([site.steps, *(note.reason for note in notes)])
+            self.fused[Row(path, text, notes)] = None
+            return
+        own = tuple(note for note in notes if note.reason == reason)
+        own = own or (Obstacle(reason, _CONTEXT_ADVICE, site.location),)
+        self.stock[Row(path, reason, own)] = None
 
 
 def explain(model: nn.Module) -> str:
-    """A report of which convolutions in `model` are fused, on which back end, and why not.
+    """A report of which convolutions in `model` ran in our kernels on its latest call, and why not.
 
-    It describes the model as it is now, with its mode and hooks, and doesn't run it.
+    Before the first call it reports what is expected. It never runs the model.
     """
     findings = _Findings()
-    _visit(checked(model, "explain"), "", findings)
+    modules = dict(checked(model, "explain").named_modules())
+    calls = list(_latest_calls(model))
+    if calls:
+        _read_journal(modules, [entry for call in calls for entry in call], findings)
+        share = findings.ours / max(1, findings.total)
+        basis = f"Latest call: {share:.1%} of the convolutions' arithmetic ran in atrous's kernels"
+    else:
+        _predict(model, "", findings)
+        basis = "Not called yet: this is what a call with tensors as arguments is expected to do"
+    _add_unseen(modules, findings, "the latest call didn't reach it" if calls else None)
     count = len(findings.fused) + len(findings.stock)
     lines = [
         f"{type(model).__name__}: {len(findings.fused)} of {count} convolutions fused",
+        basis,
         f"Back end: {_backend(model)}",
         *_section("Fused", findings.fused),
         *_section("Not fused", findings.stock),
         *_section("Forwards that run as written", findings.as_written),
+        *_section("Not counted", findings.unseen),
     ]
     return "\n".join(lines)
 
 
-def _section(title: str, rows: list[Row]) -> Iterator[str]:
-    if rows:
-        yield f"\n{title}:"
-        width = max(len(path or "(model)") for path, _ in rows)
-        yield from (f"  {path or '(model)':{width}}  {text}" for path, text in rows)
+def _latest_calls(module: nn.Module) -> Iterator[list[Entry]]:
+    """The model's own, or else those of its parts, as after `model.decode(z)`."""
+    redirect = redirect_of(module)
+    if redirect is not None and redirect.programs.latest_call is not None:
+        yield redirect.programs.latest_call
+    else:
+        for child in module.children():
+            yield from _latest_calls(child)
+
+
+def _read_journal(modules: dict[str, nn.Module], entries: list[Entry], findings: _Findings) -> None:
+    redirects = ((path, redirect_of(module)) for path, module in modules.items())
+    owners = {redirect.programs.serial: path for path, redirect in redirects if redirect}
+    holders = {id(w): path for path, m in modules.items() for w in m.parameters(recurse=False)}
+    for source, count, reason in entries:
+        if isinstance(source, Site):
+            findings.add(_join(owners.get(source.owner, "?"), source.module), source, count, reason)
+            continue
+        path = holders.get(source, "")
+        parent = path.rpartition(".")[0]
+        is_block = bool(path) and isinstance(modules[parent], DilatedResidualBlock)
+        steps = "DilatedResidualBlock" if is_block else "conv_block"
+        findings.add(parent if is_block else path, Site(0, "", steps), count, reason)
+
+
+def _predict(module: nn.Module, path: str, findings: _Findings) -> None:
+    if isinstance(module, DilatedResidualBlock):
+        findings.add(path, Site(0, "", "DilatedResidualBlock"), 0, None)
+        return
+    if redirect_of(module) is not None:
+        program = Program(module, *_example_call(module), 0)
+        if program.obstacle is None:
+            for site in program.sites:
+                reason = None if site.steps else site.notes[0].reason
+                findings.add(_join(path, site.module), site, 0, reason)
+            for name, child in module.named_modules():
+                if isinstance(child, DilatedResidualBlock):
+                    _predict(child, _join(path, name), findings)
+            return
+        findings.add(path, Site(0, "", notes=(program.obstacle,)), None, program.obstacle.reason)
+        if isinstance(module, nn.Conv1d) and module.stride == (1,) and module.groups == 1:
+            findings.add(path, Site(0, "", "conv"), 0, None)
+    elif not path and why_never_fused(module) is None:
+        findings.add(path, Site(0, "", notes=(_NOT_FUSED,)), None, _NOT_FUSED.reason)
+    for name, child in module.named_children():
+        _predict(child, _join(path, name), findings)
+
+
+def _example_call(module: nn.Module) -> tuple[Args, Kwargs]:
+    """Tensors for the arguments without defaults."""
+    parameters = inspect.signature(module.forward).parameters.values()
+    required = [p for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
+    args = tuple(PLACEHOLDER for p in required if p.kind is not p.KEYWORD_ONLY)
+    return args, {p.name: PLACEHOLDER for p in required if p.kind is p.KEYWORD_ONLY}
+
+
+def _add_unseen(modules: dict[str, nn.Module], findings: _Findings, idle: str | None) -> None:
+    """The layers that nothing has accounted for."""
+    listed = {row.path for row in (*findings.fused, *findings.stock)}
+    listed |= {_join(p, "conv") for p in listed if isinstance(modules.get(p), DilatedResidualBlock)}
+    for path, module in modules.items():
+        if path in listed or not isinstance(module, LAYER_TYPES):
+            continue
+        if redirect_of(module) is not None:
+            findings.unseen[Row(path, idle or "the forward doesn't call it")] = None
+        elif reason := why_never_fused(module):
+            findings.stock[Row(path, reason)] = None
+        else:
+            findings.stock[Row(path, _NOT_FUSED.reason, (_NOT_FUSED,))] = None
+
+
+def _section(title: str, rows: dict[Row, None]) -> Iterator[str]:
+    if not rows:
+        return
+    yield f"\n{title}:"
+    width = max(len(row.path or "(model)") for row in rows)
+    advised: set[Obstacle] = set()
+    for row in rows:
+        yield f"  {row.path or '(model)':{width}}  {row.text}"
+        for note in row.notes:
+            if note not in advised:  # The layers of one class share their lines.
+                advised.add(note)
+                yield f"  {'':{width}}    {_place(note.location)}{note.advice}"
+
+
+def _place(location: Location | None) -> str:
+    return "" if location is None else f"{location.file}:{location.line}: "
 
 
 def _backend(model: nn.Module) -> str:
@@ -71,87 +193,3 @@ def _kernels(device: torch.device) -> str:
 
 def _join(*parts: str) -> str:
     return ".".join(filter(None, parts))
-
-
-def _visit(module: Any, path: str, findings: _Findings, caller: str | None = None) -> None:
-    """`caller` is the nearest enclosing module whose forward runs as written."""
-    if isinstance(module, DilatedResidualBlock):
-        findings.fused.append((path, "DilatedResidualBlock"))
-        return
-    reason = why_never_fused(module) or "atrous.fuse has not been called on it"
-    if is_fused(module) and "forward" in vars(module):
-        reason = "its forward was replaced on the instance"
-    elif is_fused(module):
-        analysis = analyse(module, module._atrous_base, _call(module))
-        if analysis.obstacle is None:
-            _visit_traced(module, path, analysis.blocks, analysis.refused, findings)
-            return
-        reason = analysis.obstacle
-    if is_fused(module) or (not path and why_never_fused(module) is None):
-        findings.as_written.append((path, reason))
-        caller = path or "the model"
-    elif caller is not None:
-        reason = f"{caller} runs as written"
-    if isinstance(module, nn.Conv1d):
-        findings.stock.append((path, reason))
-    for name, child in module.named_children():
-        _visit(child, _join(path, name), findings, caller)
-
-
-def _visit_traced(
-    module: nn.Module, path: str, blocks: list[Block], refused: list[Node], findings: _Findings
-) -> None:
-    rows = [(findings.fused, block.conv, _describe(block)) for block in blocks]
-    rows += [(findings.stock, node, str(node.obstacle)) for node in refused]
-    paths = dict(module.named_modules(remove_duplicate=False))
-    listed: set[nn.Module | None] = set()
-    for section, node, text in rows:
-        layer = paths.get(node.module)
-        if layer not in listed or not isinstance(layer, nn.Conv1d):
-            section.append((_join(path, node.module), text))
-        listed.add(layer)
-    for name, child in module.named_modules():
-        if isinstance(child, DilatedResidualBlock):
-            _visit(child, _join(path, name), findings)
-            listed.add(child.conv)
-        elif isinstance(child, nn.Conv1d) and child not in listed:
-            findings.stock.append((_join(path, name), "the forward doesn't call it"))
-
-
-def _call(module: Any) -> Call:
-    """The latest call that was traced, or else tensors for the arguments without defaults."""
-    latest: Call | None = module._atrous_programs.latest_call
-    if latest is not None:
-        return latest
-    parameters = inspect.signature(module.forward).parameters.values()
-    required = [p for p in parameters if p.default is p.empty and p.kind is not p.VAR_KEYWORD]
-    args = tuple(PLACEHOLDER for p in required if p.kind is not p.KEYWORD_ONLY)
-    return args, {p.name: PLACEHOLDER for p in required if p.kind is p.KEYWORD_ONLY}
-
-
-def _activation(node: Node | None) -> str | None:
-    return None if node is None else f"leaky_relu({node.detail:g})" if node.detail else "relu"
-
-
-def _describe(block: Block) -> str:
-    conv = block.conv.detail
-    options = [f"dilation {conv.dilation}"] if conv.dilation != 1 else []
-    if conv.padding is not None:
-        left, right = (a + b for a, b in zip(conv.padding, block.extra_padding, strict=True))
-        options += [f"padding {left} and {right}"] if left != right else []
-    steps = (
-        "norm" if block.norm else None,
-        _activation(block.pre),
-        f"conv({', '.join(options)})" if options else "conv",
-        _activation(block.mid),
-        "add" if block.add else None,
-        _activation(block.post),
-    )
-    notes = list(block.notes)
-    if block.x.target is functional.pad and (mode := _padding_mode(block.x)) != "constant":
-        notes.append(f"{mode} padding runs separately, in PyTorch")
-    return "; ".join([", ".join(filter(None, steps)), *notes])
-
-
-def _padding_mode(pad: Node) -> str:
-    return str(pad.args[2] if len(pad.args) > 2 else pad.kwargs.get("mode", "constant"))

@@ -1,28 +1,24 @@
 """Says what a PyTorch call does, however it is spelled."""
 
+import functools
 import numbers
 import operator
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
 from torch.nn import functional
 
-from atrous._fuse.graph import Convolution, Kind, Node
+from atrous._fuse import convolutions
+from atrous._fuse.graph import Convolution, Kind, Node, Obstacle, StockConvolution
+from atrous._layer import LEAKY_RELU, RELU, Activation
 
 # Each entry lists a call's parameters with their defaults.
 _INPUT: dict[str, Any] = {"input": None}
 _DROPOUT = {**_INPUT, "p": 0.5, "training": True, "inplace": False, "train": True}
-_PARAMETERS: dict[str, dict[str, Any]] = {
-    "conv1d": {
-        **_INPUT,
-        "weight": None,
-        "bias": None,
-        "stride": 1,
-        "padding": 0,
-        "dilation": 1,
-        "groups": 1,
-    },
+PARAMETERS: dict[str, dict[str, Any]] = {
+    "conv1d": convolutions.PARAMETERS,
     "batch_norm": {
         **dict.fromkeys(("input", "running_mean", "running_var", "weight", "bias")),
         "training": False,
@@ -45,33 +41,41 @@ class Meaning:
     kind: Kind
     detail: Any = None
     in_place: bool = False
-    obstacle: str | None = None
 
 
 def call_name(target: Any) -> str:
     if target is operator.iadd:
         return "add_"
+    if isinstance(target, FunctionType):
+        return target.__code__.co_name
     return target if isinstance(target, str) else str(getattr(target, "__name__", ""))
 
 
-def returns_tensors(name: str) -> bool:
-    """Whether ATen has an operator `name` that gives tensors and leaves its input's shape alone."""
+@functools.cache
+def _results(name: str) -> frozenset[str]:
+    """The result types with tensors of ATen's operator `name`, unless it reshapes its input."""
     packet = None if name.startswith("__") else getattr(torch.ops.aten, name, None)
     if not isinstance(packet, torch._ops.OpOverloadPacket):
-        return False
+        return frozenset()
     overloads = [getattr(packet, overload) for overload in packet.overloads()]
     if any(torch.Tag.inplace_view in overload.tags for overload in overloads):
-        return False
-    return any("Tensor" in str(r.type) for overload in overloads for r in overload._schema.returns)
+        return frozenset()
+    types = (" ".join(str(r.type) for r in overload._schema.returns) for overload in overloads)
+    return frozenset(result for result in types if "Tensor" in result)
+
+
+def returns_tensors(name: str) -> bool:
+    return bool(_results(name))
+
+
+def returns_one_tensor(name: str) -> bool:
+    return _results(name) == {"Tensor"}
 
 
 def _bind(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any] | None:
-    parameters = _PARAMETERS.get(name)
-    if parameters is None or not 0 < len(args) <= len(parameters):
-        return None
-    if not kwargs.keys() <= set(list(parameters)[len(args) :]):
-        return None
-    return {**parameters, **dict(zip(parameters, args, strict=False)), **kwargs}
+    return (
+        convolutions.bind(PARAMETERS[name], args, kwargs) if name in PARAMETERS and args else None
+    )
 
 
 def is_idle_dropout(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
@@ -86,7 +90,12 @@ def classify(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mean
     spelled = call_name(target)
     name = spelled.removesuffix("_")
     call = _bind(name, args, kwargs)
+    if call is not None and type(call.get("inplace", False)) is not bool:
+        return Meaning(Kind.OTHER)
     in_place = spelled != name or (call is not None and bool(call.get("inplace")))
+    weight = args[1] if len(args) > 1 else kwargs.get("weight")
+    if name == "conv_transpose1d" and args and isinstance(weight, Node):
+        return Meaning(Kind.STOCK_CONV, StockConvolution(weight, True, convolutions.TRANSPOSED))
     if call is not None and name == "add":
         return Meaning(Kind.ADD, in_place=in_place)
     if call is not None and isinstance(call["input"], Node):
@@ -96,13 +105,18 @@ def classify(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mean
             return Meaning(Kind.NORM, tuple(call.values())[1:])
         if name == "contiguous":
             return Meaning(Kind.CONTIGUOUS)
-        if (slope := _slope(name, call)) is not None:
-            return Meaning(Kind.ACTIVATION, slope, in_place)
+        if (activation := _activation(name, call)) is not None:
+            return Meaning(Kind.ACTIVATION, activation, in_place)
         if name == "pad" and (meaning := _padding(call)):
             return meaning
         if name == "getitem" and (trimmed := _trimmed(call["index"])):
             return Meaning(Kind.TRIM, trimmed)
-    return Meaning(Kind.PURE if spelled in _PURE and "out" not in kwargs else Kind.OTHER)
+    return Meaning(Kind.PURE if spelled in _PURE else Kind.OTHER)
+
+
+def describe(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+    call = _bind(name, args, kwargs) if name == "pad" else None
+    return name if call is None else f"{call['mode']} padding"
 
 
 def _is_valid_norm(call: dict[str, Any]) -> bool:
@@ -112,30 +126,20 @@ def _is_valid_norm(call: dict[str, Any]) -> bool:
     return options == (bool, float, float) and has_statistics
 
 
-def _slope(name: str, call: dict[str, Any]) -> float | None:
+def _activation(name: str, call: dict[str, Any]) -> Activation | None:
     if name == "relu":
-        return 0.0
+        return RELU
     slope = call.get("negative_slope")
-    return float(slope) if isinstance(slope, numbers.Real) and 0 <= float(slope) < 1e30 else None
-
-
-def _single(value: Any) -> int | None:
-    if isinstance(value, tuple | list) and len(value) == 1:
-        value = value[0]
-    return value if type(value) is int else None
+    # At a slope of 0 PyTorch turns an infinity into NaN, and masks gradients unlike ReLU.
+    is_leaky = isinstance(slope, numbers.Real) and 1e-30 < float(slope) < 1e30
+    return Activation(LEAKY_RELU, float(call["negative_slope"])) if is_leaky else None
 
 
 def _convolution(call: dict[str, Any]) -> Meaning:
-    for option in ("stride", "groups"):
-        if (value := _single(call[option])) != 1:
-            return Meaning(Kind.PURE, obstacle=f"{option} is {'not 1' if value is None else value}")
-    dilation = _single(call["dilation"])
-    same = call["padding"] == "same"
-    padding = 0 if same or call["padding"] == "valid" else _single(call["padding"])
-    if dilation is None or dilation < 1 or padding is None or padding < 0:
-        return Meaning(Kind.PURE, obstacle="its dilation or padding is negative or varies")
-    sides = None if same else (padding, padding)
-    return Meaning(Kind.CONV, Convolution(call["weight"], call["bias"], dilation, sides))
+    found = convolutions.geometry(call)
+    if isinstance(found, Obstacle):
+        return Meaning(Kind.STOCK_CONV, StockConvolution(call["weight"], False, found))
+    return Meaning(Kind.CONV, Convolution(call["weight"], call["bias"], *found))
 
 
 def _padding(call: dict[str, Any]) -> Meaning | None:

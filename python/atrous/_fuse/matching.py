@@ -2,11 +2,20 @@
 
 from dataclasses import dataclass, field
 
-from atrous._fuse.graph import Graph, Kind, Node
+from atrous._fuse.graph import Graph, Kind, Node, Obstacle
 
 _VIEWS = {Kind.TRIM, Kind.CONTIGUOUS}
 _BEFORE = {Kind.NORM, Kind.ACTIVATION, Kind.PAD}
-_MAKE_A_TENSOR = {*_BEFORE, Kind.CONV, Kind.ADD}
+_MAKE_A_TENSOR = {*_BEFORE, Kind.CONV, Kind.STOCK_CONV, Kind.ADD}
+
+_SHARED_INPUT = "the step before it is also used elsewhere", "Give each user a step of its own."
+_SHARED_OUTPUT = "its output is used more than once", "Use only the sum."
+_OVERWRITES = (
+    "a step next to it overwrites a tensor that is used elsewhere",
+    "Write that step out of place, such as `x = x + y`.",
+)
+_INTERRUPTED = "a step in between might change its operands", "Move that step out of the block."
+_UNKNOWN_STEP = "Only BatchNorm, zero padding, ReLU or leaky ReLU and one add join a convolution."
 
 
 @dataclass
@@ -24,11 +33,15 @@ class Block:
     # Zeros to add to the convolution's own padding, or to take from it.
     extra_padding: list[int] = field(default_factory=lambda: [0, 0])
     # What stopped the block from growing, for the report.
-    notes: list[str] = field(default_factory=list)
+    notes: list[Obstacle] = field(default_factory=list)
 
     @property
     def x(self) -> Node:
         return self.nodes[0].source
+
+    @property
+    def y(self) -> Node:
+        return self.nodes[-1]
 
 
 def is_scratch(node: Node) -> bool:
@@ -77,8 +90,23 @@ def find_blocks(graph: Graph) -> list[Block]:
     fused = {node for block in blocks for node in block.nodes}
     for block in blocks:
         if block.x.kind in _BEFORE and len(block.x.users) > 1 and block.x not in fused:
-            block.notes.append("the step before it is also used elsewhere")
+            block.notes.append(Obstacle(*_SHARED_INPUT, block.x.location))
+        if not block.notes:
+            block.notes += _neighbours_left_out(block, fused)
     return blocks
+
+
+def _neighbours_left_out(block: Block, fused: set[Node]) -> list[Obstacle]:
+    """The steps that only feed the block, or are all that it feeds, in a pass of their own."""
+    users = block.y.users
+    neighbours = [block.x] * (len(block.x.users) == 1) + users * (len(users) == 1)
+    return [
+        Obstacle(f"{node.label} runs separately, in PyTorch", _UNKNOWN_STEP, node.location)
+        for node in neighbours
+        if node.label not in ("", "getitem")
+        and node not in fused
+        and node.kind not in (Kind.STOCK_CONV, *_VIEWS)
+    ]
 
 
 class _Matcher:
@@ -104,11 +132,11 @@ class _Matcher:
 
     def grow_forwards(self, block: Block) -> None:
         while block.post is None:
-            last = block.nodes[-1]
+            last = block.y
             if len(last.users) != 1:
                 kinds = {Kind.CONV if user in self._taken else user.kind for user in last.users}
                 if block.add is None and Kind.ADD in kinds and Kind.CONV not in kinds:
-                    block.notes.append("its output is used more than once")
+                    block.notes.append(Obstacle(*_SHARED_OUTPUT, last.location))
                 return
             node = last.users[0]
             if not self._can_follow(block, node):
@@ -149,13 +177,14 @@ class _Matcher:
         if node in self._taken:
             return False
         if node.in_place and not _overwrites_only(node, nodes):
-            block.notes.append("a step next to it overwrites a tensor that is used elsewhere")
+            block.notes.append(Obstacle(*_OVERWRITES, node.location))
             return False
         span = self._graph.nodes[self._position[nodes[0]] : self._position[nodes[-1]]]
         has_norm = nodes[0].kind is Kind.NORM
-        if not all(other in nodes or self._can_pass(other, has_norm) for other in span):
-            block.notes.append("a step in between might change its operands")
-            return False
+        for other in span:
+            if other not in nodes and not self._can_pass(other, has_norm):
+                block.notes.append(Obstacle(*_INTERRUPTED, other.location))
+                return False
         self._taken.add(node)
         block.nodes = nodes
         return True

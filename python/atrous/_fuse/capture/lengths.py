@@ -9,11 +9,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from atrous._fuse.classify import length_slice
+from atrous._fuse.capture.classify import length_slice
 from atrous._fuse.graph import Kind, Node
-from atrous._fuse.guards import Guards
 
 SHAPE = object()  # The detail of a node that holds a whole shape.
+
+# The kernel size of a weight, if a guard can tell it.
+TapCounter = Callable[[Node], int | None]
 
 _DIFFERENCES = {getattr(operator, name) for name in ("sub", "eq", "ne", "lt", "le", "gt", "ge")}
 
@@ -30,14 +32,14 @@ class Length:
         return self.tensor is other.tensor and self.index == other.index
 
 
-def length_of(guards: Guards, tensor: Node, index: Any) -> Length | None:
+def length_of(taps_of: TapCounter, tensor: Node, index: Any) -> Length | None:
     """`tensor.shape[index]`, if that can be the length of a convolution's input or output."""
     if type(index) is not int or index not in (2, -1):
         return None
     offset, is_last = 0, index == -1
     while True:
         if tensor.kind is Kind.CONV:
-            growth = _growth(guards, tensor)
+            growth = _growth(taps_of, tensor)
             if growth is None:
                 break
             offset, is_last = offset + growth, True
@@ -49,15 +51,12 @@ def length_of(guards: Guards, tensor: Node, index: Any) -> Length | None:
     return Length(tensor, index, offset)
 
 
-def _growth(guards: Guards, node: Node) -> int | None:
+def _growth(taps_of: TapCounter, node: Node) -> int | None:
     conv = node.detail
     if conv.padding is None:
         return 0
-    weight = conv.weight.detail if conv.weight.kind is Kind.WEIGHT else conv.weight.probe
-    if weight is None:
-        return None
-    taps = guards.pin(f"{weight}.shape[2]")
-    return int(sum(conv.padding) - conv.dilation * (taps - 1))
+    taps = taps_of(conv.weight)
+    return None if taps is None else int(sum(conv.padding) - conv.dilation * (taps - 1))
 
 
 def _length(value: Any) -> Length | None:
@@ -75,14 +74,14 @@ def combine(function: Callable[..., Any], args: tuple[Any, ...]) -> Length | int
     return None
 
 
-def relative_index(guards: Guards, tensor: Node, index: Any) -> Any:
+def relative_index(taps_of: TapCounter, tensor: Node, index: Any) -> Any:
     """Turns the index of `conv(x)[..., : x.shape[-1]]` into one that counts from the end."""
     positions = length_slice(index)
     stop = _length(positions.stop) if positions else None
     # A stop that could be negative would count from the end already.
     if positions is None or stop is None or stop.offset < 0:
         return index
-    length = length_of(guards, tensor, stop.index)
+    length = length_of(taps_of, tensor, stop.index)
     if length is None or not length.shares_origin(stop):
         return index
     excess = length.offset - stop.offset

@@ -1,0 +1,140 @@
+"""Runs a forward that has no program, and still sends its convolutions to our kernels.
+
+Children that hold convolutions are fused in their own right. A function mode catches those that the
+forward makes itself. It sees every call, which takes time, so it is on only where it can gain.
+"""
+
+import inspect
+import sys
+from collections.abc import Iterator
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from atrous._backends import context_reason, tensor_reason
+from atrous._block import is_usual_context
+from atrous._fuse import convolutions
+from atrous._fuse.graph import Location, Obstacle
+from atrous._fuse.steps import Site, Step
+from atrous._interception import Transparent, are_plain
+from atrous._journal import journal, note
+from atrous._layer import Layer
+
+_ATEN = torch._C._VariableFunctions
+_CONV, _TRANSPOSED = _ATEN.conv1d, _ATEN.conv_transpose1d
+_NAMES = {"conv1d", "conv_transpose1d", "_conv_forward"}
+LAYER_TYPES = (nn.Conv1d, nn.ConvTranspose1d)
+
+
+class Convolutions(Transparent, TorchFunctionMode):
+    def __init__(self, owner: int) -> None:
+        self.owner = owner
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if function is not _CONV and function is not _TRANSPOSED:
+            return function(*args, **kwargs)
+        call = convolutions.bind(
+            convolutions.PARAMETERS, args[:7], kwargs if function is _CONV else {}
+        )
+        if call is None or not all(isinstance(call[key], Tensor) for key in ("input", "weight")):
+            return function(*args, **kwargs)
+        x, weight, bias = call["input"], call["weight"], call["bias"]
+        caller = sys._getframe(1)
+        site = Site(
+            self.owner, "", "conv", (), Location(caller.f_code.co_filename, caller.f_lineno)
+        )
+        found = convolutions.geometry(call) if function is _CONV else convolutions.TRANSPOSED
+        if isinstance(found, Obstacle):
+            y = function(*args, **kwargs)
+            if are_plain(x, weight, y):
+                note(
+                    site._replace(notes=(found,)),
+                    weight,
+                    y if function is _CONV else x,
+                    found.reason,
+                )
+            return y
+        ours = None if context_reason() else _convolve(site, x, weight, bias, *found)
+        return function(*args, **kwargs) if ours is None else ours
+
+
+def _convolve(
+    site: Site,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    dilation: int,
+    padding: tuple[int, int] | None,
+) -> Any:
+    """Saves the tensors that PyTorch's would, so a checkpoint can repeat either with the other."""
+    if torch.is_grad_enabled() and are_plain(x, weight) and weight.dim() == 3:
+        device = "cuda" if x.is_cuda else "cpu"
+        if torch.is_autocast_enabled(device) and not (tensor_reason(x) or tensor_reason(weight)):
+            narrow = torch.get_autocast_dtype(device)
+            x, weight = x.to(narrow), weight.to(narrow)
+        half, odd = divmod((weight.shape[2] - 1) * dilation, 2)
+        if padding is None and odd:
+            x, padding = torch.constant_pad_nd(x, (0, 1)), (half, half)
+    step = Step(site, Layer(dilation, *padding or (0, 0)), pads_same=padding is None)
+    return step.run(x, weight, bias, None, None, is_usual_context())
+
+
+def run(module: nn.Module, owner: int, catches: bool, args: Any, kwargs: Any) -> Any:
+    if not catches:
+        return module.forward(*args, **kwargs)
+    with Convolutions(owner):
+        return module.forward(*args, **kwargs)
+
+
+def run_stock(module: nn.Module, owner: int, reason: str, args: Any, kwargs: Any) -> Any:
+    """Runs the forward with nothing of ours in it."""
+    y = module.forward(*args, **kwargs)
+    if isinstance(module, LAYER_TYPES) and journal.entries is not None and type(y) is Tensor:
+        with torch._C.DisableTorchFunction():
+            each = module.in_channels // module.groups * module.kernel_size[0]
+            count = y.numel() * each // (module.stride[0] if module.transposed else 1)
+        journal.entries.append((Site(owner, "", "conv"), count, reason))
+    return y
+
+
+def convolves_itself(module: nn.Module) -> bool:
+    """Whether the module's own code seems to call a convolution. A wrong guess only costs time."""
+    if isinstance(module, LAYER_TYPES):
+        return True
+    classes = (cls for cls in type(module).__mro__ if cls not in nn.Module.__mro__)
+    namespaces = (vars(module), *map(vars, classes))
+    return any(_leads_to_a_convolution(member, 2) for n in namespaces for member in n.values())
+
+
+def should_catch(module: nn.Module, is_known_to_convolve: bool = False) -> bool:
+    """Attention leaves its fast path under any function mode."""
+    has_attention = any(isinstance(child, nn.MultiheadAttention) for child in module.modules())
+    return not has_attention and (is_known_to_convolve or convolves_itself(module))
+
+
+def _leads_to_a_convolution(member: Any, depth: int) -> bool:
+    if member is _CONV or member is _TRANSPOSED:
+        return True
+    if type(member) in (staticmethod, classmethod):
+        member = member.__func__
+    if type(member) is not FunctionType:
+        return False
+    member = inspect.unwrap(member)
+    names = set(_names(member.__code__)) if type(member) is FunctionType else set()
+    if names & _NAMES or ("forward" in names and "super" not in names):  # `conv.forward(x)`
+        return True
+    helpers = (member.__globals__.get(name) for name in names) if depth else ()
+    return any(_leads_to_a_convolution(helper, depth - 1) for helper in helpers)
+
+
+def _names(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names(constant)

@@ -1,0 +1,217 @@
+"""Sends the calls of one module to its programs, without changing its class or its forward."""
+
+import sys
+import types
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch._C import _is_torch_function_mode_enabled, _is_tracing
+from torch._C._dynamo import eval_frame
+from torch.compiler import is_compiling, is_dynamo_compiling
+from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
+
+from atrous._backends import context_reason, note_stock
+from atrous._block import is_usual_context
+from atrous._checkpointing import recall, saved_tensor_hooks
+from atrous._fuse import as_written, compiling
+from atrous._fuse.capture import Args, Kwargs
+from atrous._fuse.graph import Obstacle
+from atrous._fuse.programs import AS_WRITTEN, MISS, Program, Programs, make_program
+from atrous._fuse.steps import Site
+from atrous._interception import Transparent, has_global_hooks, has_hooks
+from atrous._journal import Entry, journal
+
+SLOT = "_call_impl"  # What Module.__call__ calls.
+_CALLER = nn.Module._wrapped_call_impl.__code__
+_USUAL_CALL = nn.Module._call_impl
+_UNSTEADY = Obstacle(
+    "what it reads changes too often", "Keep a value that changes in a tensor, and update that."
+)
+_OTHER_CHECKPOINT = Obstacle(
+    "a checkpoint other than PyTorch's will repeat it", "Use torch.utils.checkpoint."
+)
+
+
+class Redirect(Transparent):
+    """Lives in a module's `__dict__`, which copies and replicas share, so it asks who calls."""
+
+    def __init__(self, module: nn.Module | None, programs: Programs | None = None) -> None:
+        self.programs = programs or Programs()
+        self._bind(module)
+
+    def _bind(self, module: nn.Module | None) -> None:
+        self.module: Callable[[], Any] = _nobody if module is None else weakref.ref(module)
+        self._enter = _entry_of(type(module))
+        if module is not None:
+            compiling.register(self.programs, module)
+
+    def __reduce__(self) -> tuple[type["Redirect"], tuple[nn.Module | None]]:
+        return Redirect, (self.module(),)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Redirect":
+        return Redirect(memo.get(id(self.module())))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module = self.module()
+        if module is None or not is_dynamo_compiling():
+            caller = sys._getframe(1)
+            if caller.f_code is _CALLER and caller.f_locals["self"] is not module:
+                module = caller.f_locals["self"]
+                self._follow(module)
+            del caller
+        return self._enter(self.programs, module, args, kwargs)
+
+    def _follow(self, module: nn.Module) -> None:
+        """Binds a copy of the module that was made behind our back."""
+        if (bound := self.module()) is None:
+            self._bind(module)
+        elif module.__dict__ is not bound.__dict__:
+            module.__dict__[SLOT] = Redirect(module, self.programs)
+
+
+def _nobody() -> None:
+    return None
+
+
+# torch.compile starts at the next frame, which has the module among its arguments.
+eval_frame.set_code_exec_strategy(
+    Redirect.__call__.__code__,
+    eval_frame._FrameExecStrategy(eval_frame._FrameAction.SKIP, eval_frame._FrameAction.DEFAULT),
+)
+
+_entries: weakref.WeakKeyDictionary[type, Callable[..., Any]] = weakref.WeakKeyDictionary()
+
+
+def _entry_of(cls: type) -> Callable[..., Any]:
+    """torch.compile limits the compilations of each code object, so classes don't share one."""
+    if cls not in _entries:
+        _entries[cls] = types.FunctionType(_enter.__code__.replace(), globals())
+    return _entries[cls]
+
+
+def _enter(programs: Programs, module: Any, args: Args, kwargs: Kwargs) -> Any:
+    if not is_dynamo_compiling():
+        return _call(programs, module, args, kwargs)
+    if not (_needs_pytorchs_call(module) or context_reason()):
+        result = compiling.run_compiled(programs, module, args, kwargs)
+        if result is not AS_WRITTEN:
+            return result
+    return type(module)._call_impl(module, *args, **kwargs)
+
+
+def _needs_pytorchs_call(module: nn.Module) -> bool:
+    is_usual = type(module)._call_impl is _USUAL_CALL
+    return has_hooks(module.__dict__) or has_global_hooks() or not is_usual
+
+
+def _call(programs: Programs, module: Any, args: Args, kwargs: Kwargs) -> Any:
+    if _is_tracing():
+        return type(module)._call_impl(module, *args, **kwargs)
+    if _is_torch_function_mode_enabled() and isinstance(_get_current_function_mode(), Transparent):
+        with _pop_mode_temporarily():
+            return _call(programs, module, args, kwargs)
+    run = _call_with_hooks if _needs_pytorchs_call(module) else _forward
+    if journal.entries is not None or is_compiling():
+        return run(programs, module, args, kwargs)
+    entries = journal.entries = []
+    try:
+        result = run(programs, module, args, kwargs)
+    finally:
+        journal.entries = None
+    if torch._C._current_graph_task_id() < 0:  # A recomputation is not the user's call.
+        programs.latest_call = entries
+        if programs.warns_if_idle and context_reason() is None:
+            _warn_if_idle(programs, module, entries)
+    return result
+
+
+def _warn_if_idle(programs: Programs, module: nn.Module, entries: list[Entry]) -> None:
+    programs.warns_if_idle = False
+    if all(reason is not None for _, _, reason in entries):
+        warn_idle(module, next((f": {reason}" for _, _, reason in entries[::-1]), ""), 6)
+
+
+def warn_idle(model: nn.Module, detail: str, stacklevel: int) -> None:
+    message = f"atrous.fuse fused nothing in {type(model).__name__}{detail}"
+    warnings.warn(f"{message}. atrous.explain(model) has the details", stacklevel=stacklevel + 1)
+
+
+def _call_with_hooks(programs: Programs, module: Any, args: Args, kwargs: Kwargs) -> Any:
+    """PyTorch runs the hooks around `module.forward`, which is ours until it is called."""
+    state = module.__dict__
+    own = state.get("forward")
+
+    def restore() -> None:
+        if state.get("forward") is forward:
+            state.pop("forward", None) if own is None else state.update(forward=own)
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        restore()
+        return _forward(programs, module, args, kwargs)
+
+    suspended, journal.suspended = journal.suspended, journal.suspended or _watcher(module)
+    state["forward"] = forward
+    try:
+        return type(module)._call_impl(module, *args, **kwargs)
+    finally:
+        restore()
+        journal.suspended = suspended
+        forward = None  # type: ignore[assignment]  # Else it holds the module in a cycle.
+
+
+def _watcher(module: nn.Module) -> str | None:
+    """Names a hook that would tell our kernels from PyTorch's."""
+    if (module._backward_hooks or nn.modules.module._global_backward_hooks) and (
+        module._get_backward_hooks()[1]
+    ):
+        return "a hook from register_backward_hook sees the last operation's gradients"
+    if "activation_post_process" in module._modules:
+        return "it is being calibrated for quantisation"
+    return None
+
+
+def _forward(programs: Programs, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+    route: Program | Obstacle | str | None
+    if is_usual_context() and journal.suspended is None:
+        route, result = programs.run(module, args, kwargs, True)
+    else:
+        route, result = _run_in_any_context(programs, module, args, kwargs)
+    if result is not AS_WRITTEN:
+        return result
+    if isinstance(route, str):
+        note_stock()
+        return as_written.run_stock(module, programs.serial, route, args, kwargs)
+    if isinstance(route, Program):
+        obstacle, catches = route.obstacle, route.catches
+    else:
+        obstacle, catches = route or _UNSTEADY, as_written.should_catch(module)
+    if obstacle is not None and (entries := journal.entries) is not None:
+        entries.append((Site(programs.serial, "", notes=(obstacle,)), None, obstacle.reason))
+    return as_written.run(module, programs.serial, catches, args, kwargs)
+
+
+def _run_in_any_context(
+    programs: Programs, module: nn.Module, args: Args, kwargs: Kwargs
+) -> tuple[Program | Obstacle | str | None, Any]:
+    """The route is a program, or why the forward runs as written, or why it runs in PyTorch."""
+    route: Program | Obstacle | str | None = journal.suspended or context_reason()
+    if route is None and is_compiling():  # torch.export patches what the guards would hold on to.
+        route = make_program(module, args, kwargs, programs.serial)
+        result = route.run(module, args, kwargs, False)
+        return route, AS_WRITTEN if result is MISS else result
+    if saved_tensor_hooks(False) is None:
+        return (route, AS_WRITTEN) if route else programs.run(module, args, kwargs, False)
+    steady = route or _OTHER_CHECKPOINT
+    route = route or programs.run(module, args, kwargs, False, only_check=True)[0]
+    route = recall(programs, route, steady)
+    result = route.replay(module, args, kwargs, False) if isinstance(route, Program) else MISS
+    return route, AS_WRITTEN if result is MISS else result
+
+
+def redirect_of(module: nn.Module) -> Redirect | None:
+    found = module.__dict__.get(SLOT)
+    return found if isinstance(found, Redirect) else None

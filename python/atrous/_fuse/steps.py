@@ -1,0 +1,160 @@
+"""What a program calls: a block that runs in our kernels if the real tensors let it."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+from torch.nn import SyncBatchNorm
+
+from atrous import _backends
+from atrous._backends import note_stock, tensor_reason
+from atrous._block import SUBCLASS, is_usual_input, run_eagerly, run_kernels
+from atrous._fuse.graph import Location, Obstacle
+from atrous._interception import PLAIN_TYPES
+from atrous._journal import journal, note
+from atrous._layer import Layer, same_padding
+from atrous._norm import NO_NORM, read_norm
+
+
+class Site(NamedTuple):
+    """A convolution or a forward, as `explain` shows it."""
+
+    owner: int  # The serial number of the fused module that ran it.
+    module: str  # A path below that one.
+    steps: str = ""  # What its block does.
+    notes: tuple[Obstacle, ...] = ()  # What was left out.
+    location: Location | None = None
+
+
+class FunctionalNorm:
+    """The arguments of `F.batch_norm`, laid out as in the module that a block expects."""
+
+    def __init__(
+        self,
+        mean: Tensor | None,
+        var: Tensor | None,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        training: bool,
+        momentum: float,
+        eps: float,
+    ) -> None:
+        self.running_mean, self.running_var, self.num_batches_tracked = mean, var, None
+        self.weight, self.bias, self.training = weight, bias, training
+        self.momentum, self.eps, self.track_running_stats = momentum, eps, mean is not None
+
+
+class Keep(Enum):
+    """When the backward pass needs a copy of x, which stock PyTorch lets the forward change."""
+
+    NEVER = auto()
+    ALWAYS = auto()
+    WITHOUT_GRADIENT = auto()  # The first step saves x whenever that step has a gradient.
+    IF_COPIED = auto()  # The convolution saves x, unless it pads or casts it first.
+
+
+@dataclass(frozen=True)
+class Step:
+    site: Site
+    layer: Layer
+    pads_same: bool = False  # Adds the padding that keeps the length.
+    adds: bool = False
+    adds_in_place: bool = False
+    keeps_x: Keep = Keep.NEVER
+    keeps_y: bool = False
+
+    def run(self, x: Any, weight: Any, bias: Any, norm: Any, residual: Any, usual: bool) -> Any:
+        """The result, or None to leave the steps to PyTorch. `usual` is `is_usual_context()`."""
+        state = NO_NORM if norm is None else read_norm(norm)
+        for tensor in (x, weight, bias, *state[:4]):
+            if tensor is not None and type(tensor) not in PLAIN_TYPES:
+                return self._decline(x, weight, SUBCLASS)
+        quick = usual and is_usual_input(x) and type(norm) is not SyncBatchNorm
+        if not quick and (reason := tensor_reason(x)) is not None:
+            return self._decline(x, weight, reason)
+        shape, filters = x.shape, weight.shape
+        if len(shape) != 3 or len(filters) != 3:
+            return self._decline(x, weight, "its input has no batch dimension")
+        batch, _, length = shape
+        outputs, inputs, taps = filters
+        layer = self.layer_for(taps) if self.pads_same else self.layer
+        span = length + layer.growth(taps)
+        if length < 1 or span < 1:
+            return self._decline(x, weight, "its output is empty")
+        if self.adds and not self._can_add(x, residual, (batch, outputs, span)):
+            return None
+
+        needs_graph = is_grad_enabled()
+        if needs_graph and self.keeps_x is not Keep.NEVER and self._needs_copy(x, state[0], taps):
+            x = x.clone()
+        if needs_graph and not usual and _autocast_narrows(weight):
+            weight = weight.clone()  # Stock PyTorch saves a cast, so the optimiser may step early.
+        try:
+            if quick:
+                y = run_eagerly(x, weight, bias, state, residual, layer, _backends.forced)
+            else:
+                y = run_kernels(x, weight, bias, norm, residual, layer)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as refusal:  # Nothing has changed. Stock PyTorch runs it, or says why.
+            return self._decline(x, weight, str(refusal))
+        if (usual or not is_dynamo_compiling()) and (entries := journal.entries) is not None:
+            entries.append((self.site, batch * outputs * span * inputs * taps, None))
+        return y.clone() if needs_graph and self.keeps_y else y
+
+    def layer_for(self, taps: int) -> Layer:
+        dilation, pad_left, pad_right, pre, mid, post = self.layer
+        left, right = same_padding(taps, dilation) if self.pads_same else (0, 0)
+        return Layer(dilation, pad_left + left, pad_right + right, pre, mid, post)
+
+    def _decline(self, x: Any, weight: Any, reason: str) -> None:
+        """A step that adds is followed by the same without the sum, which speaks for both."""
+        if self.adds or is_dynamo_compiling():
+            return
+        note_stock()
+        if (entries := journal.entries) is not None:
+            entries.append((self.site, _multiply_adds(x, weight), reason))
+
+    def _can_add(self, x: Tensor, residual: Any, shape: tuple[int, int, int]) -> bool:
+        """Whether the sum has the convolution's own shape, type and layout."""
+        return (
+            type(residual) in PLAIN_TYPES
+            and residual.shape == shape
+            and residual.dtype is x.dtype
+            and (
+                residual.is_contiguous()
+                or residual.stride(0) > residual.stride(1) > residual.stride(2)
+            )
+            # `conv(x) += residual` keeps the narrower type.
+            and not (self.adds_in_place and _autocast_narrows(x))
+        )
+
+    def _needs_copy(self, x: Tensor, gamma: Tensor | None, taps: int) -> bool:
+        if self.keeps_x is Keep.WITHOUT_GRADIENT:
+            return not (x.requires_grad or (gamma is not None and gamma.requires_grad))
+        if self.keeps_x is Keep.IF_COPIED:
+            pads = self.pads_same and (taps - 1) * self.layer.dilation % 2 == 1
+            return pads or (self.adds and _autocast_narrows(x))
+        return True
+
+
+def _autocast_narrows(tensor: Tensor) -> bool:
+    device = "cuda" if tensor.is_cuda else "cpu"
+    return torch.is_autocast_enabled(device) and tensor.dtype != torch.get_autocast_dtype(device)
+
+
+def _multiply_adds(x: Any, weight: Any) -> int:
+    """Of a convolution that keeps the length. A subclass must not see the question."""
+    if not (isinstance(x, Tensor) and isinstance(weight, Tensor)):
+        return 0
+    with torch._C.DisableTorchFunction():
+        return x.numel() * weight.numel() // max(1, weight.shape[1:2].numel())
+
+
+def note_stock_convolution(site: Site, weight: Any, counted: Any) -> None:
+    """`counted` is the output, or a transposed convolution's input."""
+    if not is_dynamo_compiling() and type(weight) in PLAIN_TYPES and type(counted) in PLAIN_TYPES:
+        note(site, weight, counted, site.notes[0].reason)
