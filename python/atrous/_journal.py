@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import Tensor
 
-# What ran (a `Site`, or else the id of its weight), its multiply-adds (None for a forward that runs
-# as written), and why stock PyTorch ran it, if it did.
+# What ran (a `Site`, a `NetworkCall` or the id of a weight), its multiply-adds (None for a forward
+# that runs as written), and why stock PyTorch ran it, if it did.
 Entry = tuple[Any, int | None, str | None]
 
 

@@ -75,7 +75,7 @@ def containers(m, x):
     return [*shape, *table.values(), len(m.items)]
 
 
-# Each is captured, and gives a number, a Boolean or a list of them.
+# Each is captured, and gives plain values.
 EXACT = {
     "conditional None": lambda m, x: x is (x if m.training else None),
     "identity of layers": lambda m, x: [m.alias is m.conv, m.conv is m.unit, m.items is m.others],
@@ -90,13 +90,13 @@ EXACT = {
     "shapes as sequences": lambda m, x: [*reversed(x.shape), x.shape.numel(), 6 in x.shape],
     "config": lambda m, x: [m.config.alias, bool(m.config), getattr(m.config, "no", 4)],
     "records": lambda m, x: [m.pair.second, m.colour is Colour.RED, m.colour == Colour.BLUE],
-    "arguments": lambda m, x: [arguments(1, 2, d=3), arguments(*range(5), **{"d": 1, "a": 2})],
+    "arguments": lambda m, x: [arguments(1, 2, d=3), arguments(*range(5), d=1, **m.extra)],
     "partial": lambda m, x: m.partial(1, e=7),
     "loops": lambda m, x: loops(m),
     "closures": lambda m, x: closures(),
     "containers": containers,
     "comprehensions": lambda m, x: [v for k, v in {i: i * x.dim() for i in m.items}.items() if k],
-    "strings": lambda m, x: [getattr(m, f"it{'em'}{'s':>1}")[0], "a.b".split(".") == ["a", "b"]],
+    "strings": lambda m, x: [getattr(m, f"it{'em'}{'s':>1}")[0], m.name.split(".")],
     "chains": lambda m, x: [1 < len(m.items) <= 2, m.items and 3, not m.table or 4],
     "iterators": lambda m, x: [*itertools.chain(map(abs, m.items), [operator.index(3)])],
     "slices of lists": lambda m, x: [len(m.layers[1:]), isinstance(m.layers[:1], nn.ModuleList)],
@@ -128,6 +128,7 @@ def model_of(question):
     model.items, model.others, model.table = [1, 2], [1, 2], {"b": 2}
     model.pair, model.number = Pair(1000.5, 2), float("1000.5")
     model.layers = nn.ModuleList([nn.Tanh(), nn.ReLU()])
+    model.name, model.extra = "a.b", {"a": 2}
     model.partial = functools.partial(arguments, 2, d=1)
     return model
 

@@ -2,6 +2,8 @@
 
 from atrous._fuse.graph import Graph, Kind, Node, Obstacle
 from atrous._fuse.matching import Block, may_change
+from atrous._fuse.networks import Add, Convolve, Crop, NetworkStep, Output
+from atrous._fuse.regions import Part, Region, find_regions, operands
 from atrous._fuse.source import Source
 from atrous._fuse.steps import FunctionalNorm, Keep, Site, Step, note_stock_convolution
 from atrous._layer import IDENTITY, RELU, Activation, Layer
@@ -18,14 +20,38 @@ class Body:
     def __init__(self, source: Source, graph: Graph, blocks: list[Block], owner: int) -> None:
         self._source, self._owner = source, owner
         self.sites: list[Site] = []  # Of the convolutions, for a report before the first call.
-        owners = {node: block for block in blocks for node in block.nodes}
-        steps = [node for node in graph.nodes if node not in owners or node is owners[node].y]
-        groups = [(step, owners.get(step)) for step in steps]
+        steps = find_regions(graph, blocks)
+        parts = [part for step in steps for part in _parts_of(step)]
+        self._dead = dict(zip((node for node, _ in parts), _last_uses(graph, parts), strict=True))
+        self._whole: dict[Node, Step] = {}  # By the block's result.
         self.lines: list[str] = []
-        for (step, block), dead in zip(groups, _last_uses(graph, groups), strict=True):
-            self.lines += self._block(block) if block else self._single(step)
-            self.lines += [f"del {', '.join(dead)}"] if dead else []
+        for step in steps:
+            self.lines += self._region(step) if isinstance(step, Region) else self._parts([step])
         self.lines.append(f"return {source.render(graph.output.source)}")
+
+    def _parts(self, parts: list[Part]) -> list[str]:
+        lines = []
+        for node, block in parts:
+            lines += self._block(block) if block else self._single(node)
+            lines += _delete(self._dead[node])
+        return lines
+
+    def _region(self, region: Region) -> list[str]:
+        source, (outputs, views) = self._source, region.escaping()
+        prelude = self._parts([(node, None) for node in region.prelude])
+        apart = self._parts(region.parts)
+        step = source.name(_network_step(region, outputs, self._whole))
+        layers = "".join(f"({self._parameters(block)}), " for block in region.blocks)
+        run = f"{step}.run({source.render(tuple(region.inputs))}, ({layers})) if usual else None"
+        defined = {*outputs, *views}
+        dead = [n for node, _ in region.parts for n in self._dead[node]]
+        together = [
+            f"{source.render(outputs)} = outputs",
+            *(line for view in views for line in self._stock([view], [view])),
+            *_delete([n for n in dead if n in defined or n not in region.nodes]),
+        ]
+        choice = ["if outputs is None:", *indent(apart), "else:", *indent(together)]
+        return [*prelude, f"outputs = {run}", *choice, "del outputs"]
 
     def _stock(self, nodes: list[Node], chain: list[Node]) -> list[str]:
         """The calls as the forward made them. All of `chain` share one variable."""
@@ -42,35 +68,42 @@ class Body:
             conv, name = node.detail, self._source.name
             self.sites.append(Site(self._owner, node.module, "", (conv.obstacle,), node.location))
             counted = node.source if conv.transposed else node
-            operands = self._source.render((conv.weight, counted))
-            lines.append(f"{name(note_stock_convolution)}({name(self.sites[-1])}, *{operands})")
+            tensors = self._source.render((conv.weight, counted))
+            lines.append(f"{name(note_stock_convolution)}({name(self.sites[-1])}, *{tensors})")
         return lines
 
     def _block(self, block: Block) -> list[str]:
         nodes = block.nodes
         if block.add is None or block.residual is None:
             whole = self._step(block, nodes, Layer(post=_activation(block.mid)))
+            self._whole[block.y] = whole
             self.sites.append(whole.site)
             return [*self._try(block, whole), *indent(self._stock(nodes, nodes))]
         head, tail = nodes[: nodes.index(block.add)], nodes[nodes.index(block.add) :]
         ends = Layer(mid=_activation(block.mid), post=_activation(block.post))
         whole = self._step(block, nodes, ends)
         branch = self._step(block, head, Layer(post=_activation(block.mid)))
+        self._whole[block.y] = whole
         self.sites.append(whole.site)
         apart = [*self._try(block, branch), *indent(self._stock(head, nodes))]
         return [*self._try(block, whole), *indent([*apart, *self._stock(tail, nodes)])]
 
     def _try(self, block: Block, step: Step) -> list[str]:
         """Ends with the test for a step that declined."""
+        source = self._source
+        residual = source.render(block.residual if step.adds else None)
+        arguments = f"{block.x.name}, {self._parameters(block)}, {residual}"
+        call = f"{source.name(step)}.run({arguments}, usual)"
+        return [f"{block.y.name} = {call}", f"if {block.y.name} is None:"]
+
+    def _parameters(self, block: Block) -> str:
+        """The weight, the bias and the norm."""
         source, conv, norm = self._source, block.conv.detail, block.norm
         if norm is not None and norm.detail is not None:
             spelled = f"{source.name(FunctionalNorm)}{source.render(norm.detail)}"
         else:
             spelled = source.render(norm and norm.target)
-        tensors = ", ".join(map(source.render, (block.x, conv.weight, conv.bias)))
-        residual = source.render(block.residual if step.adds else None)
-        call = f"{source.name(step)}.run({tensors}, {spelled}, {residual}, usual)"
-        return [f"{block.y.name} = {call}", f"if {block.y.name} is None:"]
+        return f"{conv.weight.name}, {source.render(conv.bias)}, {spelled}"
 
     def _step(self, block: Block, nodes: list[Node], ends: Layer) -> Step:
         """For `nodes`, which are the block's, or those before its sum."""
@@ -98,15 +131,46 @@ def indent(lines: list[str]) -> list[str]:
     return [f"    {line}" for line in lines]
 
 
-def _last_uses(graph: Graph, groups: list[tuple[Node, Block | None]]) -> list[list[str]]:
-    """For each step, the tensors whose memory can be given back after it."""
+def _delete(nodes: list[Node]) -> list[str]:
+    return [f"del {', '.join(sorted(node.name for node in nodes))}"] if nodes else []
+
+
+def _parts_of(step: Region | Part) -> list[Part]:
+    if isinstance(step, Region):
+        return [*((node, None) for node in step.prelude), *step.parts]
+    return [step]
+
+
+def _last_uses(graph: Graph, parts: list[Part]) -> list[list[Node]]:
+    """For each part, the tensors whose memory can be given back after it."""
     needed_later, dead = set(graph.output.inputs), []
-    for step, block in reversed(groups):
-        calls = block.nodes if block else [step]
-        touched = {step, *(used for call in calls for used in call.inputs)} - set(calls[:-1])
-        dead.append(sorted(n.name for n in touched - needed_later if n.kind is not Kind.INPUT))
+    for node, block in reversed(parts):
+        calls = block.nodes if block else [node]
+        touched = {node, *(used for call in calls for used in call.inputs)} - set(calls[:-1])
+        dead.append([used for used in touched - needed_later if used.kind is not Kind.INPUT])
         needed_later |= touched
     return dead[::-1]
+
+
+def _network_step(region: Region, outputs: list[Node], steps: dict[Node, Step]) -> NetworkStep:
+    numbers = {node: number for number, node in enumerate(region.inputs)}
+    first = len(numbers)
+    operations: list[Convolve | Add | Crop] = []
+    for node, block in region.parts:
+        x, *second = (numbers[tensor] for tensor in operands((node, block)))
+        if block is not None:
+            operations.append(Convolve(steps[node], x, second[0] if second else None))
+        elif node.kind is Kind.ADD:
+            operations.append(Add(x, *second))
+        else:
+            operations.append(Crop(x, *(node.detail if node.kind is Kind.TRIM else (0, 0))))
+        numbers[node] = first + len(operations) - 1
+    return NetworkStep(operations, [Output(numbers[y], _margins(y)) for y in outputs])
+
+
+def _margins(y: Node) -> tuple[int, int]:
+    is_only_trimmed = len(y.users) == 1 and y.users[0].kind is Kind.TRIM
+    return y.users[0].detail if is_only_trimmed else (0, 0)
 
 
 def _activation(node: Node | None) -> Activation:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 from atrous._fuse.graph import Graph, Kind, Node, Obstacle
 
-_VIEWS = {Kind.TRIM, Kind.CONTIGUOUS}
+VIEWS = {Kind.TRIM, Kind.CONTIGUOUS}
 _BEFORE = {Kind.NORM, Kind.ACTIVATION, Kind.PAD}
 _MAKE_A_TENSOR = {*_BEFORE, Kind.CONV, Kind.STOCK_CONV, Kind.ADD}
 
@@ -50,7 +50,7 @@ def is_scratch(node: Node) -> bool:
 
 
 def _has_own_memory(node: Node) -> bool:
-    if node.in_place or node.kind in _VIEWS:
+    if node.in_place or node.kind in VIEWS:
         return isinstance(node.source, Node) and is_scratch(node.source)
     return node.kind in _MAKE_A_TENSOR
 
@@ -61,7 +61,7 @@ def may_change(node: Node) -> bool:
 
 
 def _may_write(user: Node, tensor: Node) -> bool:
-    if user.kind in _VIEWS or user.kind is Kind.PURE:
+    if user.kind in VIEWS or user.kind is Kind.PURE:
         return any(_may_write(later, user) for later in user.users)
     return user.kind is Kind.OTHER or (user.in_place and user.source is tensor)
 
@@ -105,7 +105,7 @@ def _neighbours_left_out(block: Block, fused: set[Node]) -> list[Obstacle]:
         for node in neighbours
         if node.label not in ("", "getitem")
         and node not in fused
-        and node.kind not in (Kind.STOCK_CONV, *_VIEWS)
+        and node.kind not in (Kind.STOCK_CONV, *VIEWS)
     ]
 
 

@@ -12,6 +12,7 @@ from atrous._fuse.as_written import LAYER_TYPES
 from atrous._fuse.capture import PLACEHOLDER, Args, Kwargs
 from atrous._fuse.graph import Location, Obstacle
 from atrous._fuse.install import checked, why_never_fused
+from atrous._fuse.networks import NetworkCall
 from atrous._fuse.programs import Program
 from atrous._fuse.redirect import redirect_of
 from atrous._fuse.steps import Site
@@ -37,6 +38,7 @@ class _Findings:
         self.stock: dict[Row, None] = {}
         self.as_written: dict[Row, None] = {}
         self.unseen: dict[Row, None] = {}
+        self.networks: dict[Row, None] = {}
         self.ours = self.total = 0  # Multiply-adds.
 
     def add(self, path: str, site: Site, count: int | None, reason: str | None) -> None:
@@ -54,6 +56,11 @@ class _Findings:
         own = tuple(note for note in notes if note.reason == reason)
         own = own or (Obstacle(reason, _CONTEXT_ADVICE, site.location),)
         self.stock[Row(path, reason, own)] = None
+
+    def add_network(self, paths: list[str], chains: list[tuple[int, ...]]) -> None:
+        spans = (f"{len(chain)} from {paths[chain[0]]} to {paths[chain[-1]]}" for chain in chains)
+        text = f"{len(paths)} layers in one call" + "".join(f"; a chain of {s}" for s in spans)
+        self.networks[Row(f"{paths[0]} ... {paths[-1]}", text)] = None
 
 
 def explain(model: nn.Module) -> str:
@@ -78,6 +85,7 @@ def explain(model: nn.Module) -> str:
         basis,
         f"Back end: {_backend(model)}",
         *_section("Fused", findings.fused),
+        *_section("Networks", findings.networks),
         *_section("Not fused", findings.stock),
         *_section("Forwards that run as written", findings.as_written),
         *_section("Not counted", findings.unseen),
@@ -99,9 +107,19 @@ def _read_journal(modules: dict[str, nn.Module], entries: list[Entry], findings:
     redirects = ((path, redirect_of(module)) for path, module in modules.items())
     owners = {redirect.programs.serial: path for path, redirect in redirects if redirect}
     holders = {id(w): path for path, m in modules.items() for w in m.parameters(recurse=False)}
+
+    def path_of(site: Site) -> str:
+        return _join(owners.get(site.owner, "?"), site.module)
+
     for source, count, reason in entries:
+        if isinstance(source, NetworkCall):
+            layers = list(source.entries())
+            for layer in layers:
+                findings.add(path_of(layer[0]), *layer)
+            findings.add_network([path_of(site) for site, _, _ in layers], source.chains())
+            continue
         if isinstance(source, Site):
-            findings.add(_join(owners.get(source.owner, "?"), source.module), source, count, reason)
+            findings.add(path_of(source), source, count, reason)
             continue
         path = holders.get(source, "")
         parent = path.rpartition(".")[0]

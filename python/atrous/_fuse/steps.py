@@ -124,10 +124,7 @@ class Step:
             type(residual) in PLAIN_TYPES
             and residual.shape == shape
             and residual.dtype is x.dtype
-            and (
-                residual.is_contiguous()
-                or residual.stride(0) > residual.stride(1) > residual.stride(2)
-            )
+            and has_rows_in_order(residual)
             # `conv(x) += residual` keeps the narrower type.
             and not (self.adds_in_place and _autocast_narrows(x))
         )
@@ -139,6 +136,11 @@ class Step:
             pads = self.pads_same and (taps - 1) * self.layer.dilation % 2 == 1
             return pads or (self.adds and _autocast_narrows(x))
         return True
+
+
+def has_rows_in_order(x: Tensor) -> bool:
+    """Whether PyTorch would make a sum with `x` contiguous."""
+    return x.is_contiguous() or x.stride(0) > x.stride(1) > x.stride(2)
 
 
 def _autocast_narrows(tensor: Tensor) -> bool:

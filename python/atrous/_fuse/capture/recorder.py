@@ -36,6 +36,7 @@ class Recorder:
     ) -> None:
         self._guards, self._reader, self._graph, self._locate = guards, reader, graph, locate
         self.module = ""  # The path of the module that is running.
+        self._lengths = lengths.Lengths(self._taps)
         self._probes: dict[Node, str] = {}
         # For a computed weight: a condition, and an expression that then has the weight's shape.
         self.shape_probes: dict[Node, tuple[str, str]] = {}
@@ -102,7 +103,7 @@ class Recorder:
         if is_idle_dropout(target, args, kwargs):
             return values[0]
         if target is operator.getitem:
-            args = (args[0], lengths.relative_index(self._taps, *args))
+            args = (args[0], self._lengths.relative_index(*args))
         meaning, name = classify(target, args, kwargs), call_name(target)
         self._graph.reads_statistics |= meaning.kind is Kind.NORM
         if is_operator:  # Comparing a tensor with something else gives a Boolean.
@@ -141,7 +142,7 @@ class Recorder:
         return self.record(Kind.SIZE, getattr, (tensor, "shape"), detail=lengths.SHAPE)
 
     def _size(self, tensor: Node, index: Any) -> Symbol:
-        length = lengths.length_of(self._taps, tensor, index)
+        length = self._lengths.of(tensor, index)
         shape = self.shape(length.tensor if length else tensor)
         size = self.record(Kind.SIZE, operator.getitem, (shape.node, index), detail=length)
         if length is None or length.offset == 0:

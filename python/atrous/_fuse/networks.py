@@ -1,0 +1,169 @@
+"""Runs a region of a forward as one network, where no gradient is needed."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch._C import _any_requires_grad
+
+from atrous import _backends, _network
+from atrous._block import is_usual_input
+from atrous._fuse.steps import Step, has_rows_in_order
+from atrous._journal import Entry, journal
+from atrous._native import RUNNING_STATISTICS, raise_if_out_of_memory, tf32_flag
+from atrous._norm import read_norm
+
+_PLAIN = frozenset((Tensor, torch.nn.Parameter))
+# Restoring a cropped output's margins is a pass over it, so it must be small beside its input.
+_NARROW = 4
+
+
+class Convolve(NamedTuple):
+    """Tensors are numbered: first the inputs, then one for each operation."""
+
+    step: Step
+    x: int
+    residual: int | None
+
+
+class Add(NamedTuple):
+    first: int
+    second: int
+
+
+class Crop(NamedTuple):
+    x: int
+    left: int
+    right: int
+
+
+class Output(NamedTuple):
+    tensor: int
+    # Positions that nothing reads. They still have to exist, since the caller gets a view.
+    margins: tuple[int, int] = (0, 0)
+
+
+class Plan(NamedTuple):
+    """A network, and what it was built for that the guards don't check."""
+
+    signature: list[Any]
+    network: _network.Network
+    shapes: list[torch.Size]  # Of the layers' weights.
+    margins: list[tuple[int, int]]  # Of the outputs, where the network leaves them out.
+
+
+class NetworkStep:
+    def __init__(self, operations: list[Convolve | Add | Crop], outputs: list[Output]) -> None:
+        self.operations, self._outputs = operations, outputs
+        self._plan: Plan | None = None
+
+    def run(self, inputs: tuple[Any, ...], layers: tuple[tuple[Any, Any, Any], ...]) -> Any:
+        """The outputs, or None to leave it to the blocks. A layer is a weight, bias and norm."""
+        if is_grad_enabled() and layers[0][0].requires_grad:  # The usual training step.
+            return None
+        signature: list[Any] = []
+        for x in inputs:
+            if not (is_usual_input(x) and x.dim() == 3 and has_rows_in_order(x)):
+                return None
+            signature.append(x.shape[1])
+        parameters: list[Any] = []
+        for weight, bias, norm in layers:
+            parameters.append(weight)
+            if bias is not None:
+                parameters.append(bias)
+            if norm is not None:
+                gamma, beta, mean, var, _, eps, _, mode = read_norm(norm)
+                if mode != RUNNING_STATISTICS or type(eps) is not float:
+                    return None
+                signature += eps, gamma is None, beta is None
+                if gamma is not None:
+                    parameters.append(gamma)
+                if beta is not None:
+                    parameters.append(beta)
+                parameters += mean, var
+        if not _PLAIN.issuperset(map(type, parameters)):
+            return None
+        if is_grad_enabled() and _any_requires_grad(*inputs, *parameters):
+            return None
+        signature += [weight.shape for weight, _, _ in layers]
+        flags = _backends.forced | tf32_flag(inputs[0])
+        try:
+            plan = self._plan
+            if plan is None or plan.signature != signature:
+                plan = self._plan = self._build(signature, inputs, layers)
+            outputs = plan.network.run(inputs, parameters, flags)
+        except (RuntimeError, ValueError) as refusal:  # The blocks run it, or say why not.
+            if isinstance(refusal, RuntimeError):
+                raise_if_out_of_memory(refusal)
+            return None
+        if outputs is None:
+            return None
+        if (entries := journal.entries) is not None:
+            shapes, first = [x.shape for x in inputs], inputs[0]
+            entries.append(
+                (NetworkCall(self, plan, shapes, first.dtype, first.device, flags), 0, None)
+            )
+        return [
+            torch.constant_pad_nd(y, margins) if any(margins) else y
+            for y, margins in zip(outputs, plan.margins, strict=True)
+        ]
+
+    def _build(
+        self, signature: list[Any], inputs: tuple[Tensor, ...], layers: tuple[Any, ...]
+    ) -> Plan:
+        graph, remaining = _network.Graph(), iter(layers)
+        narrows = dict.fromkeys([graph.input(x.shape[1]) for x in inputs], False)
+        for operation in self.operations:
+            if isinstance(operation, Convolve):
+                weight, bias, norm = next(remaining)
+                outputs, channels, taps = weight.shape
+                layer, (_, x, residual) = operation.step.layer_for(taps), operation
+                y = graph.layer(layer, weight.shape, x, residual, bias is not None, _norm_of(norm))
+                narrows[y] = _NARROW * outputs <= channels
+            else:
+                add = graph.sum if isinstance(operation, Add) else graph.crop
+                narrows[add(*operation)] = False
+        margins = [margins if narrows[y] else (0, 0) for y, margins in self._outputs]
+        ends = [
+            graph.crop(y, *sides) if any(sides) else y
+            for (y, _), sides in zip(self._outputs, margins, strict=True)
+        ]
+        return Plan(signature, graph.finish(ends), [layer[0].shape for layer in layers], margins)
+
+
+def _norm_of(norm: Any) -> _network.Norm | None:
+    if norm is None:
+        return None
+    gamma, beta, _, _, _, eps, _, _ = read_norm(norm)
+    return _network.Norm(eps, gamma is not None, beta is not None)
+
+
+class NetworkCall(NamedTuple):
+    """A journal's note of a whole network, which is worked out only if `explain` asks."""
+
+    step: NetworkStep
+    plan: Plan
+    shapes: list[torch.Size]
+    dtype: torch.dtype
+    device: torch.device
+    flags: int
+
+    def entries(self) -> Iterator[Entry]:
+        """One for each layer, with the arithmetic that the model as written would do."""
+        lengths, weights = [shape[2] for shape in self.shapes], iter(self.plan.shapes)
+        for operation in self.step.operations:
+            if isinstance(operation, Convolve):
+                weight = next(weights)
+                growth = operation.step.layer_for(weight[2]).growth(weight[2])
+                lengths.append(lengths[operation.x] + growth)
+                yield operation.step.site, self.shapes[0][0] * lengths[-1] * weight.numel(), None
+            else:
+                crop = operation.left + operation.right if isinstance(operation, Crop) else 0
+                lengths.append(lengths[operation[0]] - crop)
+
+    def chains(self) -> list[tuple[int, ...]]:
+        """The layers of each chain, numbered as in `entries`."""
+        blank = torch.empty((), dtype=self.dtype, device=self.device)
+        stages = self.plan.network.stages([blank.expand(s) for s in self.shapes], self.flags)
+        return [stage.layers for stage in stages or () if stage.chained]
