@@ -11,6 +11,7 @@ from torch.compiler import is_dynamo_compiling
 from atrous import _native
 from atrous._checkpointing import saved_tensor_hooks
 from atrous._interception import active_mode, are_plain
+from atrous._layer import IDENTITY
 from atrous._native import BATCH_STATISTICS, RUNNING_STATISTICS
 from atrous._stock import Saved, stock_gradients
 
@@ -74,37 +75,35 @@ class _Block(torch.autograd.Function):
         rest: tuple[Any, ...],
     ) -> Tensor:
         """`rest` holds the other arguments, out of autograd's sight."""
-        mean, var, tracked, settings, layer, ctx.eps, flags = rest
+        mean, var, tracked, settings, layer, eps, flags = rest
         y, saved_norm = _native.forward(
             x, weight, bias, residual, gamma, beta, mean, var, tracked, settings
         )
-        ctx.settings, ctx.layer, ctx.flags = settings, layer, flags
+        _, _, _, _, mid, post = layer
         # The norm's values are in `saved_norm`, and only `mid` needs those of the bias.
-        ctx.beta, ctx.bias = beta, bias if bias is None or layer.mid.is_identity() else bias.clone()
-        needed = ctx.needs_input_grad
-        ctx.save_for_backward(
-            x,
-            weight,
-            gamma if needed[X] or needed[GAMMA] or needed[BETA] else None,
-            None if layer.post.is_identity() else y,
-            saved_norm,
-            None if saved_norm is None or saved_tensor_hooks(False) is None else _mode(x, flags),
-        )
+        kept_bias = bias if bias is None or mid == IDENTITY else bias.clone()
+        ctx.rest = settings, layer, eps, flags, kept_bias, beta
+        mode = None
+        if saved_norm is not None:
+            needed = ctx.needs_input_grad
+            gamma = gamma if needed[X] or needed[GAMMA] or needed[BETA] else None
+            mode = saved_tensor_hooks(False) and _mode(x, flags)
+        ctx.save_for_backward(x, weight, gamma, None if post == IDENTITY else y, saved_norm, mode)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, gamma, y, saved_norm, _ = ctx.saved_tensors
-        saved = Saved(x, weight, ctx.bias, gamma, ctx.beta, y, saved_norm)
-        needed = ctx.needs_input_grad
+        settings, layer, eps, flags, bias, beta = ctx.rest
+        saved, needed = Saved(x, weight, bias, gamma, beta, y, saved_norm), ctx.needs_input_grad
         if needs_stock_gradients(dy):
-            gradients = stock_gradients(dy, saved, ctx.layer, ctx.eps, ctx.flags, needed)
+            gradients = stock_gradients(dy, saved, layer, eps, flags, needed)
         elif is_dynamo_compiling() or torch._C._len_torch_dispatch_stack():  # Compiled autograd.
-            scalars = (*ctx.layer.operator_arguments(), ctx.flags)
             operator = torch.ops.atrous.conv_block_backward.default
+            scalars = (*layer.operator_arguments(), flags)
             gradients = kernel_gradients(operator, dy, saved, scalars, needed)
         else:
-            gradients = kernel_gradients(_native.backward, dy, saved, (ctx.settings,), needed)
+            gradients = kernel_gradients(_native.backward, dy, saved, (settings,), needed)
         return *gradients, None
 
 

@@ -1,7 +1,5 @@
 """Routes one layer to the kernels, to the traceable operator or to stock PyTorch."""
 
-import functools
-
 import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import (
@@ -21,8 +19,8 @@ from atrous import _backends, _operators
 from atrous._autograd import differentiable_block
 from atrous._backends import KERNEL_TYPES, STOCK, stock_reason, usable_gpus
 from atrous._checkpointing import recall, saved_tensor_hooks
-from atrous._interception import are_plain, operations_are_stock
-from atrous._journal import note
+from atrous._interception import REAL_TYPES, are_plain
+from atrous._journal import journal, note
 from atrous._layer import IDENTITY, Layer, layer_of_operator
 from atrous._native import (
     ALLOW_TF32,
@@ -40,8 +38,6 @@ from atrous._stock import check_shapes, stock_block
 from atrous._sync_norm import shares_statistics, sync_block
 
 SUBCLASS = "an operand is of a tensor subclass"
-
-_known_layer = functools.lru_cache(maxsize=1024)(layer_of_operator)
 
 
 def is_usual_context() -> bool:
@@ -67,6 +63,23 @@ def is_usual_input(x: Tensor) -> bool:
     )
 
 
+def is_usual_norm(norm: Norm, state: NormState) -> bool:
+    gamma, beta, mean, var, _, _, _, _ = state
+    return (
+        type(norm) is not SyncBatchNorm
+        and type(gamma) in REAL_TYPES
+        and type(beta) in REAL_TYPES
+        and type(mean) in REAL_TYPES
+        and type(var) in REAL_TYPES
+    )
+
+
+def keep_unless_saved(x: Tensor, state: NormState) -> Tensor:
+    """A norm or a leaky ReLU saves x if it has a gradient. Else the caller may overwrite x."""
+    gamma = state[0]
+    return x if x.requires_grad or (gamma is not None and gamma.requires_grad) else x.clone()
+
+
 def run_block(
     x: Tensor,
     weight: Tensor,
@@ -75,11 +88,8 @@ def run_block(
     residual: Tensor | None,
     *options: float,
 ) -> Tensor:
-    """`run_layer` on the operator's scalars. Pickled torch.fx graphs name this function."""
-    if not isinstance(x, Tensor):
-        raise TypeError(f"x must be a tensor, but is a {type(x).__name__}")
-    make_layer = layer_of_operator if torch.compiler.is_compiling() else _known_layer
-    return run_layer(x, weight, bias, norm, residual, make_layer(*options))
+    """`run_layer` on the operator's scalars, for torch.fx graphs. Their pickles name it."""
+    return run_layer(x, weight, bias, norm, residual, layer_of_operator(*options))
 
 
 def run_layer(
@@ -89,22 +99,32 @@ def run_layer(
     norm: Norm | None,
     residual: Tensor | None,
     layer: Layer,
+    is_patched: bool = False,
 ) -> Tensor:
     """`norm` is read, not called, unless stock PyTorch runs the layer."""
     state = NO_NORM if norm is None else read_norm(norm)
-    reason = None
-    if not are_plain(x, weight, bias, residual, *state[:4]):
-        reason = SUBCLASS
-    elif not operations_are_stock():
-        reason = "one of PyTorch's functions is patched"
     # The usual call pays for these tests only. The rest take the longer way.
-    if not reason and is_usual_context() and is_usual_input(x) and type(norm) is not SyncBatchNorm:
-        y = run_eagerly(x, weight, bias, state, residual, layer, _backends.forced)
-    else:
-        reason = reason or stock_reason(x)
-        reason = recall(run_layer, reason, reason)
-        run = run_kernels if reason is None else stock_block
-        y = run(x, weight, bias, norm, residual, layer)
+    if (
+        is_usual_context()
+        and is_usual_input(x)
+        and type(weight) in REAL_TYPES
+        and type(bias) in REAL_TYPES
+        and type(residual) in REAL_TYPES
+        and (norm is None or is_usual_norm(norm, state))
+        and not is_patched
+    ):
+        saves_x = norm is not None and is_grad_enabled() and weight.requires_grad
+        kept = keep_unless_saved(x, state) if saves_x else x
+        y = run_eagerly(kept, weight, bias, state, residual, layer, _backends.forced)
+        if journal.entries is not None:
+            note(id(weight), weight, y)
+        return y
+    if not isinstance(x, Tensor):
+        raise TypeError(f"x must be a tensor, but is a {type(x).__name__}")
+    reason = stock_reason(x) if are_plain(x, weight, bias, residual, *state[:4]) else SUBCLASS
+    reason = "one of PyTorch's functions is patched" if is_patched else reason
+    reason = recall(run_layer, reason, reason)
+    y = (run_kernels if reason is None else stock_block)(x, weight, bias, norm, residual, layer)
     if not is_dynamo_compiling():
         note(id(weight), weight, y, reason)
     return y

@@ -20,7 +20,8 @@ _LOG = "_atrous_routes"
 def recall(owner: object, route: Route, steady: Route) -> Route:
     """`route`, or in a recomputation the one that `owner` gave at this point of the forward.
 
-    `steady` is for checkpoints other than PyTorch's: a route that no change of state can close.
+    `steady` is a route that no change of state can close. It is for checkpoints other than PyTorch's,
+    and for a recomputation whose forward left no record.
     """
     hooks = None if is_dynamo_compiling() else saved_tensor_hooks(False)
     if hooks is None:
@@ -38,7 +39,7 @@ def recall(owner: object, route: Route, steady: Route) -> Route:
         replays = vars(pack).setdefault(_LOG, {})
         if id(owner) not in replays:
             replays[id(owner)] = iter(_log(variables["target_frame_ref"]())[id(owner)])
-        recorded: Route = next(replays[id(owner)], route)
+        recorded: Route = next(replays[id(owner)], steady)
         return recorded
     return steady
 

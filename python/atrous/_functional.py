@@ -11,7 +11,7 @@ from torch import Tensor
 
 from atrous._block import run_layer
 from atrous._checkpointing import recall
-from atrous._interception import is_intercepted, layers_are_stock
+from atrous._interception import is_intercepted, layers_are_stock, operations_are_stock
 from atrous._layer import LEAKY_RELU, Activation, Layer, same_padding
 from atrous._norm import NORM_TYPES, Norm
 from atrous._stock import check_shapes
@@ -104,4 +104,4 @@ def conv_block(
             # A subclass or a hook may do anything, so the norm is called and the rest is fused.
             check_shapes(x, weight, residual, layer)
             x, norm = norm(x), None
-    return run_layer(x, weight, bias, norm, residual, layer)
+    return run_layer(x, weight, bias, norm, residual, layer, not operations_are_stock())

@@ -28,6 +28,8 @@ class Transparent:
 
 # Tracers' tensors stand for plain ones.
 PLAIN_TYPES = (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
+# Operands that can go straight to the kernels.
+REAL_TYPES = frozenset((Tensor, nn.Parameter, type(None)))
 _NAMESPACE = {"torch": torch, "nn": nn, "F": functional, "Tensor": Tensor}
 
 
@@ -41,18 +43,24 @@ def _unchanged(functions: dict[str, Any], builtins: dict[str, Any]) -> Callable[
 
     `functions` and `builtins` give the home of each Python function and of each built-in one.
     """
-    namespace: dict[str, Any] = dict(_NAMESPACE)
-    expected = {path: getattr(home, path.rpartition(".")[2]) for path, home in builtins.items()}
-    for path, module in functions.items():
-        function = eval(path, namespace)
-        is_own = is_defined_in(function, module) and function is vars(module).get(
-            function.__name__, function
-        )
-        expected[path] = function if is_own else object()
-        if is_own:
-            expected[f"{path}.__code__"] = function.__code__
-    namespace |= {f"stock_{index}": value for index, value in enumerate(expected.values())}
-    tests = (f"{path} is stock_{index}" for index, path in enumerate(expected))
+    namespace: dict[str, Any] = {}
+    tests: dict[str, None] = {}
+
+    def expect(owner: object, name: str, value: object) -> None:
+        namespace.update({f"at{id(owner)}": owner, f"at{id(value)}": value})
+        tests[f"at{id(owner)}.{name} is at{id(value)}"] = None
+
+    for path, home in (functions | builtins).items():
+        start, _, name = path.rpartition(".")
+        owner = eval(start, dict(_NAMESPACE))
+        found = getattr(owner, name)
+        if path in builtins:
+            expect(owner, name, getattr(home, name))
+        elif is_defined_in(found, home) and found.__code__.co_name in (name, "_wrapped_call_impl"):
+            expect(owner, name, found)
+            expect(found, "__code__", found.__code__)
+        else:  # It was patched before we could see the original.
+            return lambda: False
     test: Callable[[], bool] = eval(f"lambda: {' and '.join(tests)}", namespace)
     return test
 
@@ -105,16 +113,6 @@ def has_global_hooks() -> bool:
     )
 
 
-def has_hooks(state: dict[str, Any]) -> bool:
-    """`state` is a module's `__dict__`."""
-    return bool(
-        state["_forward_hooks"]
-        or state["_forward_pre_hooks"]
-        or state["_backward_hooks"]
-        or state["_backward_pre_hooks"]
-    )
-
-
 def has_own_call(state: dict[str, Any]) -> bool:
     """Whether calling the module would skip its class's way of calling."""
     return "_compiled_call_impl" in state or (
@@ -125,12 +123,15 @@ def has_own_call(state: dict[str, Any]) -> bool:
 def is_intercepted(layer: nn.Module) -> bool:
     """Whether calling a Conv1d or a norm would run a hook, or a method set on the instance."""
     state = layer.__dict__
-    return (
-        has_hooks(state)
-        or has_own_call(state)
+    return bool(
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
         or "forward" in state
         or "_conv_forward" in state
         or "_check_input_dim" in state
+        or (("_call_impl" in state or "_compiled_call_impl" in state) and has_own_call(state))
     )
 
 

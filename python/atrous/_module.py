@@ -1,18 +1,22 @@
 """The drop-in module."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._C import _is_tracing
 from torch._jit_internal import is_scripting
+from torch.compiler import is_dynamo_compiling
+from torch.fx import Proxy
 from torch.nn import Conv1d, functional
 
 from atrous._backends import note_stock
-from atrous._block import run_block
+from atrous._block import run_block, run_layer
 from atrous._checkpointing import recall
 from atrous._functional import whole_number
 from atrous._interception import is_intercepted, layers_are_stock
-from atrous._layer import same_padding
+from atrous._layer import RELU, Layer, same_padding
 from atrous._norm import NORM_TYPES
 
 torch.fx.wrap("run_block")  # torch.fx records the call instead of following its branches.
@@ -79,11 +83,13 @@ class DilatedResidualBlock(nn.Module):
         else:
             parameters = layout["_parameters"]
             weight, bias = parameters["weight"], parameters["bias"]
-        (dilation,) = layout["dilation"]
-        left, right = same_padding(int(weight.shape[-1]), dilation)
-        if _may_change(x, norm) and weight.requires_grad:
-            x = x.clone()
-        return run_block(x, weight, bias, norm, x, dilation, left, right, 0.0, 1.0, 1.0)
+        if type(x) is Tensor and not is_dynamo_compiling() and not _is_tracing():
+            layer = _known_layer(weight.shape[-1], layout["dilation"][0])
+        else:
+            layer = _layer(int(weight.shape[-1]), layout["dilation"][0])
+        if isinstance(x, Proxy):
+            return run_block(x, weight, bias, norm, x, *layer.operator_arguments())
+        return run_layer(x, weight, bias, norm, x, layer)
 
     def _forward_unfused(self, x: Tensor) -> Tensor:
         if x.dim() != 3:
@@ -111,11 +117,11 @@ def _is_plain(conv: Any) -> bool:
     )
 
 
-def _may_change(x: Tensor, norm: Any) -> bool:
-    """Whether our backward pass needs x, while stock PyTorch's lets the caller overwrite it."""
-    if not torch.is_grad_enabled() or type(x) is not Tensor or x.requires_grad:
-        return False
-    return not ((gamma := norm.weight) is not None and gamma.requires_grad)
+def _layer(kernel_size: int, dilation: int) -> Layer:
+    return Layer(dilation, *same_padding(kernel_size, dilation), pre=RELU)
+
+
+_known_layer = functools.lru_cache(maxsize=1024)(_layer)
 
 
 def _text(tensor: Tensor) -> str:

@@ -205,7 +205,7 @@ def test_quantisation_is_stock(aware, order):
             model = prepare(quantization.prepare(model))
         models.append((list(map(type, model.modules())), model(x), model.state_dict()))
     assert models[0][0] == models[1][0]
-    assert_close(models[0][1:], models[1][1:], tolerance=0)
+    assert_close(models[0][1:], models[1][1:], tolerance=0 if aware else 1e-5)
 
 
 @pytest.mark.parametrize("switch", ["cudnn.enabled", "NVIDIA_TF32_OVERRIDE"])

@@ -182,10 +182,10 @@ def _saves_its_input(node: Node) -> bool:
     return is_leaky or node.kind is Kind.NORM
 
 
-def _keeps_x(block: Block) -> Keep:
+def _keeps_x(block: Block) -> Keep | None:
     first = block.nodes[0]
     if first.in_place or not may_change(block.x):
-        return Keep.NEVER
+        return None
     if first is block.conv:
         return Keep.IF_COPIED
     return Keep.WITHOUT_GRADIENT if _saves_its_input(first) else Keep.ALWAYS

@@ -10,11 +10,11 @@ from torch._C import _any_requires_grad
 from atrous import _backends, _network
 from atrous._block import is_usual_input
 from atrous._fuse.steps import Step, has_rows_in_order
+from atrous._interception import REAL_TYPES
 from atrous._journal import Entry, journal
 from atrous._native import RUNNING_STATISTICS, raise_if_out_of_memory, tf32_flag
 from atrous._norm import read_norm
 
-_PLAIN = frozenset((Tensor, torch.nn.Parameter))
 # Restoring a cropped output's margins is a pass over it, so it must be small beside its input.
 _NARROW = 4
 
@@ -50,7 +50,7 @@ class Plan(NamedTuple):
     signature: list[Any]
     network: _network.Network
     shapes: list[torch.Size]  # Of the layers' weights.
-    margins: list[tuple[int, int]]  # Of the outputs, where the network leaves them out.
+    margins: dict[int, tuple[int, int]]  # Those that the network leaves out, by output.
 
 
 class NetworkStep:
@@ -60,16 +60,20 @@ class NetworkStep:
 
     def run(self, inputs: tuple[Any, ...], layers: tuple[tuple[Any, Any, Any], ...]) -> Any:
         """The outputs, or None to leave it to the blocks. A layer is a weight, bias and norm."""
-        if is_grad_enabled() and layers[0][0].requires_grad:  # The usual training step.
+        if is_grad_enabled() and _any_requires_grad(layers[0][0]):  # The usual training step.
             return None
         signature: list[Any] = []
+        shapes = []
         for x in inputs:
-            if not (is_usual_input(x) and x.dim() == 3 and has_rows_in_order(x)):
+            if not (is_usual_input(x) and len(shape := x.shape) == 3 and has_rows_in_order(x)):
                 return None
-            signature.append(x.shape[1])
+            shapes.append(shape)
+            signature.append(shape[1])
         parameters: list[Any] = []
         for weight, bias, norm in layers:
             parameters.append(weight)
+            if type(weight) in REAL_TYPES:  # A subclass must not see the question.
+                signature.append(weight.shape)
             if bias is not None:
                 parameters.append(bias)
             if norm is not None:
@@ -82,11 +86,10 @@ class NetworkStep:
                 if beta is not None:
                     parameters.append(beta)
                 parameters += mean, var
-        if not _PLAIN.issuperset(map(type, parameters)):
+        if not REAL_TYPES.issuperset(map(type, parameters)):
             return None
         if is_grad_enabled() and _any_requires_grad(*inputs, *parameters):
             return None
-        signature += [weight.shape for weight, _, _ in layers]
         flags = _backends.forced | tf32_flag(inputs[0])
         try:
             plan = self._plan
@@ -100,14 +103,13 @@ class NetworkStep:
         if outputs is None:
             return None
         if (entries := journal.entries) is not None:
-            shapes, first = [x.shape for x in inputs], inputs[0]
+            first = inputs[0]
             entries.append(
                 (NetworkCall(self, plan, shapes, first.dtype, first.device, flags), 0, None)
             )
-        return [
-            torch.constant_pad_nd(y, margins) if any(margins) else y
-            for y, margins in zip(outputs, plan.margins, strict=True)
-        ]
+        for index, margins in plan.margins.items():
+            outputs[index] = torch.constant_pad_nd(outputs[index], margins)
+        return outputs
 
     def _build(
         self, signature: list[Any], inputs: tuple[Tensor, ...], layers: tuple[Any, ...]
@@ -124,10 +126,14 @@ class NetworkStep:
             else:
                 add = graph.sum if isinstance(operation, Add) else graph.crop
                 narrows[add(*operation)] = False
-        margins = [margins if narrows[y] else (0, 0) for y, margins in self._outputs]
+        margins = {
+            index: sides
+            for index, (y, sides) in enumerate(self._outputs)
+            if any(sides) and narrows[y]
+        }
         ends = [
-            graph.crop(y, *sides) if any(sides) else y
-            for (y, _), sides in zip(self._outputs, margins, strict=True)
+            graph.crop(y, *margins[index]) if index in margins else y
+            for index, (y, _) in enumerate(self._outputs)
         ]
         return Plan(signature, graph.finish(ends), [layer[0].shape for layer in layers], margins)
 

@@ -7,9 +7,8 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
-from torch._C import _is_torch_function_mode_enabled, _is_tracing
+from torch._C import _current_graph_task_id, _is_tracing
 from torch._C._dynamo import eval_frame
 from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
@@ -22,7 +21,7 @@ from atrous._fuse.capture import Args, Kwargs
 from atrous._fuse.graph import Obstacle
 from atrous._fuse.programs import AS_WRITTEN, MISS, Program, Programs, make_program
 from atrous._fuse.steps import Site
-from atrous._interception import Transparent, has_global_hooks, has_hooks
+from atrous._interception import Transparent, has_global_hooks
 from atrous._journal import Entry, journal
 
 SLOT = "_call_impl"  # What Module.__call__ calls.
@@ -104,25 +103,33 @@ def _enter(programs: Programs, module: Any, args: Args, kwargs: Kwargs) -> Any:
 
 
 def _needs_pytorchs_call(module: nn.Module) -> bool:
-    is_usual = type(module)._call_impl is _USUAL_CALL
-    return has_hooks(module.__dict__) or has_global_hooks() or not is_usual
+    state = module.__dict__
+    return bool(
+        state["_forward_hooks"]
+        or state["_forward_pre_hooks"]
+        or state["_backward_hooks"]
+        or state["_backward_pre_hooks"]
+        or has_global_hooks()
+        or type(module)._call_impl is not _USUAL_CALL
+    )
 
 
 def _call(programs: Programs, module: Any, args: Args, kwargs: Kwargs) -> Any:
-    if _is_tracing():
+    usual = is_usual_context()
+    if not usual and _is_tracing():
         return type(module)._call_impl(module, *args, **kwargs)
-    if _is_torch_function_mode_enabled() and isinstance(_get_current_function_mode(), Transparent):
+    if not usual and isinstance(_get_current_function_mode(), Transparent):
         with _pop_mode_temporarily():
             return _call(programs, module, args, kwargs)
     run = _call_with_hooks if _needs_pytorchs_call(module) else _forward
-    if journal.entries is not None or is_compiling():
-        return run(programs, module, args, kwargs)
+    if journal.entries is not None or (not usual and is_compiling()):
+        return run(programs, module, args, kwargs, usual)
     entries = journal.entries = []
     try:
-        result = run(programs, module, args, kwargs)
+        result = run(programs, module, args, kwargs, usual)
     finally:
         journal.entries = None
-    if torch._C._current_graph_task_id() < 0:  # A recomputation is not the user's call.
+    if _current_graph_task_id() < 0:  # A recomputation is not the user's call.
         programs.latest_call = entries
         if programs.warns_if_idle and context_reason() is None:
             _warn_if_idle(programs, module, entries)
@@ -140,7 +147,7 @@ def warn_idle(model: nn.Module, detail: str, stacklevel: int) -> None:
     warnings.warn(f"{message}. atrous.explain(model) has the details", stacklevel=stacklevel + 1)
 
 
-def _call_with_hooks(programs: Programs, module: Any, args: Args, kwargs: Kwargs) -> Any:
+def _call_with_hooks(programs: Programs, module: Any, args: Args, kwargs: Kwargs, _: bool) -> Any:
     """PyTorch runs the hooks around `module.forward`, which is ours until it is called."""
     state = module.__dict__
     own = state.get("forward")
@@ -151,7 +158,7 @@ def _call_with_hooks(programs: Programs, module: Any, args: Args, kwargs: Kwargs
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         restore()
-        return _forward(programs, module, args, kwargs)
+        return _forward(programs, module, args, kwargs, is_usual_context())  # Hooks can change it.
 
     suspended, journal.suspended = journal.suspended, journal.suspended or _watcher(module)
     state["forward"] = forward
@@ -174,9 +181,9 @@ def _watcher(module: nn.Module) -> str | None:
     return None
 
 
-def _forward(programs: Programs, module: nn.Module, args: Args, kwargs: Kwargs) -> Any:
+def _forward(programs: Programs, module: nn.Module, args: Args, kwargs: Kwargs, usual: bool) -> Any:
     route: Program | Obstacle | str | None
-    if is_usual_context() and journal.suspended is None:
+    if usual and journal.suspended is None:
         route, result = programs.run(module, args, kwargs, True)
     else:
         route, result = _run_in_any_context(programs, module, args, kwargs)

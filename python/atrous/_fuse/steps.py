@@ -7,16 +7,23 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
-from torch.nn import SyncBatchNorm
 
 from atrous import _backends
 from atrous._backends import note_stock, tensor_reason
-from atrous._block import SUBCLASS, is_usual_input, run_eagerly, run_kernels
+from atrous._block import (
+    SUBCLASS,
+    is_usual_input,
+    is_usual_norm,
+    keep_unless_saved,
+    run_eagerly,
+    run_kernels,
+)
 from atrous._fuse.graph import Location, Obstacle
-from atrous._interception import PLAIN_TYPES
+from atrous._interception import PLAIN_TYPES, REAL_TYPES, are_plain
 from atrous._journal import journal, note
 from atrous._layer import Layer, same_padding
-from atrous._norm import NO_NORM, read_norm
+from atrous._norm import NO_NORM, NormState, read_norm
+from atrous._stock import output_shape
 
 
 class Site(NamedTuple):
@@ -50,60 +57,77 @@ class FunctionalNorm:
 class Keep(Enum):
     """When the backward pass needs a copy of x, which stock PyTorch lets the forward change."""
 
-    NEVER = auto()
     ALWAYS = auto()
     WITHOUT_GRADIENT = auto()  # The first step saves x whenever that step has a gradient.
     IF_COPIED = auto()  # The convolution saves x, unless it pads or casts it first.
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Step:
     site: Site
     layer: Layer
     pads_same: bool = False  # Adds the padding that keeps the length.
     adds: bool = False
     adds_in_place: bool = False
-    keeps_x: Keep = Keep.NEVER
+    keeps_x: Keep | None = None
     keeps_y: bool = False
+    # The kernels check all shapes anyway, but they refuse slowly. Once they have, we check first.
+    is_wary: bool = False
 
     def run(self, x: Any, weight: Any, bias: Any, norm: Any, residual: Any, usual: bool) -> Any:
         """The result, or None to leave the steps to PyTorch. `usual` is `is_usual_context()`."""
         state = NO_NORM if norm is None else read_norm(norm)
-        for tensor in (x, weight, bias, *state[:4]):
-            if tensor is not None and type(tensor) not in PLAIN_TYPES:
-                return self._decline(x, weight, SUBCLASS)
-        quick = usual and is_usual_input(x) and type(norm) is not SyncBatchNorm
-        if not quick and (reason := tensor_reason(x)) is not None:
-            return self._decline(x, weight, reason)
-        shape, filters = x.shape, weight.shape
-        if len(shape) != 3 or len(filters) != 3:
-            return self._decline(x, weight, "its input has no batch dimension")
-        batch, _, length = shape
-        outputs, inputs, taps = filters
-        layer = self.layer_for(taps) if self.pads_same else self.layer
-        span = length + layer.growth(taps)
-        if length < 1 or span < 1:
-            return self._decline(x, weight, "its output is empty")
-        if self.adds and not self._can_add(x, residual, (batch, outputs, span)):
-            return None
-
-        needs_graph = is_grad_enabled()
-        if needs_graph and self.keeps_x is not Keep.NEVER and self._needs_copy(x, state[0], taps):
-            x = x.clone()
-        if needs_graph and not usual and _autocast_narrows(weight):
-            weight = weight.clone()  # Stock PyTorch saves a cast, so the optimiser may step early.
+        if not (
+            usual
+            and not self.is_wary
+            and is_usual_input(x)
+            and type(weight) in REAL_TYPES
+            and type(bias) in REAL_TYPES
+            and (norm is None or is_usual_norm(norm, state))
+            and (not self.adds or (type(residual) is Tensor and has_rows_in_order(residual)))
+        ):
+            return self._run_with_care(x, weight, bias, norm, state, residual)
+        filters = weight.shape
         try:
-            if quick:
-                y = run_eagerly(x, weight, bias, state, residual, layer, _backends.forced)
-            else:
-                y = run_kernels(x, weight, bias, norm, residual, layer)
+            layer = self.layer_for(filters[-1]) if self.pads_same else self.layer
+            kept = x if self.keeps_x is None else self._keep(x, state, filters[-1])
+            y = run_eagerly(kept, weight, bias, state, residual, layer, _backends.forced)
         except torch.OutOfMemoryError:
             raise
-        except RuntimeError as refusal:  # Nothing has changed. Stock PyTorch runs it, or says why.
+        except RuntimeError:  # Nothing has changed.
+            self.is_wary = True
+            return self._run_with_care(x, weight, bias, norm, state, residual)
+        if (entries := journal.entries) is not None:
+            entries.append((self.site, y.numel() * filters[1] * filters[2], None))
+        return y.clone() if self.keeps_y and is_grad_enabled() else y
+
+    def _run_with_care(
+        self, x: Any, weight: Any, bias: Any, norm: Any, state: NormState, residual: Any
+    ) -> Any:
+        if not are_plain(x, weight, bias, *state[:4]):
+            return self._decline(x, weight, SUBCLASS)
+        if (reason := tensor_reason(x)) is not None:
+            return self._decline(x, weight, reason)
+        if x.dim() != 3 or weight.dim() != 3:
+            return self._decline(x, weight, "its input has no batch dimension")
+        layer = self.layer_for(weight.shape[2])
+        shape = output_shape(x, weight, layer)
+        if x.shape[2] < 1 or shape[2] < 1:
+            return self._decline(x, weight, "its output is empty")
+        if self.adds and not self._can_add(x, residual, shape):
+            return None
+        kept = x if self.keeps_x is None else self._keep(x, state, weight.shape[2])
+        if is_grad_enabled() and _autocast_narrows(weight):
+            weight = weight.clone()  # Stock PyTorch saves a cast, so the optimiser may step early.
+        try:
+            y = run_kernels(kept, weight, bias, norm, residual, layer)
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as refusal:  # Stock PyTorch runs it, or says why not.
             return self._decline(x, weight, str(refusal))
-        if (usual or not is_dynamo_compiling()) and (entries := journal.entries) is not None:
-            entries.append((self.site, batch * outputs * span * inputs * taps, None))
-        return y.clone() if needs_graph and self.keeps_y else y
+        if not is_dynamo_compiling():
+            note(self.site, weight, y)
+        return y.clone() if self.keeps_y and is_grad_enabled() else y
 
     def layer_for(self, taps: int) -> Layer:
         dilation, pad_left, pad_right, pre, mid, post = self.layer
@@ -129,18 +153,20 @@ class Step:
             and not (self.adds_in_place and _autocast_narrows(x))
         )
 
-    def _needs_copy(self, x: Tensor, gamma: Tensor | None, taps: int) -> bool:
+    def _keep(self, x: Tensor, state: NormState, taps: int) -> Tensor:
+        if not is_grad_enabled():
+            return x
         if self.keeps_x is Keep.WITHOUT_GRADIENT:
-            return not (x.requires_grad or (gamma is not None and gamma.requires_grad))
+            return keep_unless_saved(x, state)
         if self.keeps_x is Keep.IF_COPIED:
             pads = self.pads_same and (taps - 1) * self.layer.dilation % 2 == 1
-            return pads or (self.adds and _autocast_narrows(x))
-        return True
+            return x.clone() if pads or (self.adds and _autocast_narrows(x)) else x
+        return x.clone()
 
 
 def has_rows_in_order(x: Tensor) -> bool:
     """Whether PyTorch would make a sum with `x` contiguous."""
-    return x.is_contiguous() or x.stride(0) > x.stride(1) > x.stride(2)
+    return x.is_contiguous() or (x.dim() == 3 and x.stride(0) > x.stride(1) > x.stride(2))
 
 
 def _autocast_narrows(tensor: Tensor) -> bool:

@@ -16,7 +16,6 @@ from atrous._fuse.capture.machine import Args, Kwargs, Machine, locate
 from atrous._fuse.capture.reader import PLACEHOLDER
 from atrous._fuse.capture.values import MOVE_IT, Stop
 from atrous._fuse.graph import Graph, Obstacle
-from atrous._interception import operations_are_stock
 
 __all__ = ["PLACEHOLDER", "Args", "Capture", "Guards", "Kwargs", "Line", "capture"]
 
@@ -45,9 +44,7 @@ def capture(module: nn.Module, args: Args, kwargs: Kwargs) -> Capture:
 
 
 def _run_forward(machine: Machine) -> None:
-    reader, guards = machine.reader, machine.guards
-    if not guards.decide(f"{guards.source.name(operations_are_stock)}()"):
-        raise Stop("one of PyTorch's functions is patched", "Undo the patch when it isn't needed.")
+    reader = machine.reader
     forward = attribute(machine, reader.load("module"), "forward")
     result = machine.call(forward, *reader.load("args"), **reader.contents(reader.load("kwargs")))
     machine.graph.finish(machine.recorder.encode_result(result, set()))

@@ -50,7 +50,7 @@ def class_of(machine: Machine, value: Any) -> type:
         cls = machine.reader.load(f"type({value.probe})")
     elif cls is Bound or cls is Function:
         cls = MethodType if cls is Bound else FunctionType
-    elif cls in WRAPPERS:
+    elif cls in WRAPPERS or (cls is types.GeneratorType and not machine.reader.is_outer(value)):
         raise Stop("it asks for the type of a result")
     adopted: type = machine.reader.adopt(cls)
     return adopted

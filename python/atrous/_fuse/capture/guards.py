@@ -2,6 +2,7 @@
 
 import functools
 import numbers
+from collections.abc import KeysView
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +35,7 @@ class Guards:
         self.compilable = True
         self._variables = arguments
         self._known: dict[str, str] = {}
+        self._absent: dict[int, list[str]] = {}
 
     def release(self) -> None:
         """Lets go of the call that was captured."""
@@ -59,6 +61,14 @@ class Guards:
         if condition not in self._known:
             self._known[condition] = ""
             self.lines.append(Line(None, condition, condition if compiled is _SAME else compiled))
+
+    def require_absent(self, keys: KeysView[str], key: str) -> None:
+        """All that a class must not define are one line, which is twice as quick to check."""
+        if id(keys) not in self._absent:
+            absent = self._absent.setdefault(id(keys), [])
+            self.require(f"{self.source.name(keys.isdisjoint)}({self.source.name(absent)})", None)
+        if key not in self._absent[id(keys)]:
+            self._absent[id(keys)].append(key)
 
     def decide(self, condition: str) -> bool:
         """The truth of `condition`, which later calls must share."""

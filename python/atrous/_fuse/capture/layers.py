@@ -82,7 +82,9 @@ def _weight_hooks(machine: Machine, module: nn.Module) -> list[Any]:
     if not reader.is_outer(module):
         return []
     state = reader.variable(reader.state(module))
-    if guards.decide(f"{guards.source.name(has_own_call)}({state})"):
+    # The first test spares most modules a call.
+    own = f"('_call_impl' in {state} or '_compiled_call_impl' in {state})"
+    if guards.decide(f"{own} and {guards.source.name(has_own_call)}({state})"):
         raise Stop(f"{name} is compiled on its own", "Compile the whole model, or none of it.")
     kinds = ("forward", "backward", "backward_pre")
     if not guards.decide(" or ".join(f"{state}['_{kind}_hooks']" for kind in kinds)):

@@ -42,7 +42,8 @@ class Reader:
         self._outer: dict[int, tuple[str, object]] = {}  # Holding each keeps its id taken.
         self._loaded: dict[str, Any] = {}
         self._members: dict[tuple[int, str], Any] = {}
-        self._views: dict[int, str] = {}  # Of classes' members and of cells.
+        self._classes: dict[int, tuple[Any, Any]] = {}  # Live views of members and their names.
+        self._cells: dict[int, str] = {}
 
     def release(self) -> None:
         self._outer.clear()
@@ -183,10 +184,10 @@ class Reader:
 
     def cell_contents(self, cell: CellType) -> Any:
         """Through a function that shares the cell, which is the way that torch.compile knows."""
-        if id(cell) not in self._views:
+        if id(cell) not in self._cells:
             getter = FunctionType(_CELL_GETTER, globals(), closure=(cell,))
-            self._views[id(cell)] = self._source.name(getter)
-        return self.load(f"{self._views[id(cell)]}()")
+            self._cells[id(cell)] = self._source.name(getter)
+        return self.load(f"{self._cells[id(cell)]}()")
 
     def lineage(self, cls: type) -> tuple[type, ...]:
         """The method resolution order."""
@@ -210,15 +211,13 @@ class Reader:
                 if name in members:
                     return self.adopt(members[name])
                 continue
-            if id(cls) not in self._views:
-                self._views[id(cls)] = self._source.name(members)
-            view = self._views[id(cls)]
+            view, keys = self._classes.setdefault(id(cls), (members, members.keys()))
             if name in members:
                 # Asking the nearest class also notices an override that is added later.
                 nearest = classes[0] if classes == classes[0].__mro__ else cls
                 compiled = f"getattr({self._source.name(nearest)}, {name!r})"
-                return self.load(f"{view}[{name!r}]", compiled)
-            self._guards.require(f"{name!r} not in {view}", None)
+                return self.load(f"{self._source.name(view)}[{name!r}]", compiled)
+            self._guards.require_absent(keys, name)
         return ABSENT
 
 

@@ -16,8 +16,10 @@ from atrous._fuse.capture.guards import Guards
 from atrous._fuse.capture.reader import DICTS, Reader
 from atrous._fuse.capture.values import Stop, Symbol, is_constant, is_numpy
 from atrous._fuse.graph import Graph, Kind, Location, Node, nodes_in
+from atrous._interception import operations_are_stock
 
 _MOST_NODES = 20_000
+_FUSED_STEPS = {Kind.NORM, Kind.ACTIVATION, Kind.PAD, Kind.TRIM, Kind.ADD}
 _TENSOR_KINDS = {
     *(Kind.CONV, Kind.STOCK_CONV, Kind.NORM, Kind.ACTIVATION, Kind.PAD, Kind.TRIM, Kind.CONTIGUOUS)
 }
@@ -81,6 +83,12 @@ class Recorder:
         nodes = self._graph.nodes
         if len(nodes) == _MOST_NODES:
             raise Stop(f"it makes more than {_MOST_NODES} calls")
+        if kind in _FUSED_STEPS and not self._guards.decide(
+            f"{self._guards.source.name(operations_are_stock)}()"
+        ):
+            raise Stop(
+                "one of PyTorch's functions is patched", "Undo the patch once it has served."
+            )
         fields |= {"module": self.module, "location": self._locate()}
         node = Node(f"v{len(nodes)}", kind, target, args, **fields)
         nodes.append(node)
