@@ -13,8 +13,10 @@ import torch
 
 Call = Callable[[], object]
 
+MOST_COPIES = 6
 _SAMPLES = 9
-_MOST_COPIES = 6
+_GPU_BUDGET = 0.03
+_CPU_BUDGET = 0.2
 
 
 @contextmanager
@@ -34,7 +36,7 @@ def copies_to_rotate(x: torch.Tensor) -> int:
     if not x.is_cuda:
         return 1
     cache_bytes: int = torch.cuda.get_device_properties(x.device).L2_cache_size
-    return min(max(math.ceil(2 * cache_bytes / max(x.nbytes, 1)), 2), _MOST_COPIES)
+    return min(max(math.ceil(2 * cache_bytes / max(x.nbytes, 1)), 2), MOST_COPIES)
 
 
 def median_seconds(
@@ -47,7 +49,7 @@ def median_seconds(
     """
     on_gpu = device.type == "cuda"
     if budget is None:
-        budget = 0.03 if on_gpu else 0.2
+        budget = _GPU_BUDGET if on_gpu else _CPU_BUDGET
     if on_gpu and graph:
         return _median(_capture(calls).replay, _device_clock, budget) / len(calls)
 

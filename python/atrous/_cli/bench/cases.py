@@ -5,9 +5,8 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-import atrous
+from atrous._cli.bench.operations import DEFAULT_OPERATION, OPERATIONS, Operation
 from atrous._cli.options import DTYPES, Shape
-from atrous._cli.reference import UnfusedBlock
 from atrous._cli.timing import Call
 
 MODES = ("inference", "train-forward", "train-step")
@@ -22,6 +21,7 @@ class Case:
     shape: Shape
     dtype: str
     mode: str
+    operation: str = DEFAULT_OPERATION
 
     @property
     def training(self) -> bool:
@@ -44,14 +44,14 @@ class Case:
 
     def module_for(self, contender: str, device: torch.device) -> nn.Module:
         """The module of a peer, before any compiling, or of one of our back ends."""
-        module: nn.Module
+        operation = OPERATIONS[self.operation]
         with device:
             if contender in _CHANNELS_LAST_PEERS:
-                module = _channels_last(self.shape, conv_alone=contender == "conv-alone")
+                module = _channels_last(operation, self.shape, conv_alone=contender == "conv-alone")
             elif contender in PEERS:
-                module = UnfusedBlock(*self.shape.of_block)
+                module = operation.stock(*self.shape.of_block)
             else:
-                module = atrous.DilatedResidualBlock(*self.shape.of_block)
+                module = operation.fused(*self.shape.of_block)
         return module.to(DTYPES[self.dtype]).train(self.training)
 
     def call(self, module: nn.Module, x: torch.Tensor, dy: torch.Tensor) -> Call:
@@ -64,7 +64,7 @@ class Case:
         return lambda: torch.autograd.grad(module(x), leaves, dy)
 
 
-def _channels_last(shape: Shape, conv_alone: bool) -> nn.Module:
+def _channels_last(operation: Operation, shape: Shape, conv_alone: bool) -> nn.Module:
     # PyTorch has a channels-last layout only in two dimensions, so the height is 1.
     channels, kernel_size, dilation = shape.of_block
     conv = nn.Conv2d(
@@ -78,6 +78,8 @@ def _channels_last(shape: Shape, conv_alone: bool) -> nn.Module:
     conv.weight.data = conv.weight.data.contiguous(memory_format=torch.channels_last)
     if conv_alone:
         return conv
-    block = UnfusedBlock(*shape.of_block)
-    block.norm, block.conv = nn.BatchNorm2d(channels), conv
+    block = operation.stock(*shape.of_block)
+    block.conv = conv
+    if operation.has_norm:
+        block.norm = nn.BatchNorm2d(channels)
     return block

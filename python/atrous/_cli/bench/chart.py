@@ -7,6 +7,8 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from atrous._cli.bench.cases import Case
+from atrous._cli.bench.operations import DEFAULT_OPERATION
 from atrous._cli.bench.results import FLOOR, Report, Result
 from atrous._cli.bench.table import TITLES
 
@@ -47,6 +49,11 @@ def draw(report: Report, path: Path) -> None:
         figure.savefig(path, dpi=150, metadata=undated)
 
 
+def _label(case: Case) -> str:
+    is_plain = case.operation == DEFAULT_OPERATION
+    return case.workload if is_plain else f"{case.workload}\n({case.operation})"
+
+
 def _draw_panel(panel: Axes, report: Report, results: list[Result], baseline: str) -> None:
     styles = {peer: _PEER_STYLES[peer] for peer in report.peers}
     for backend, colour in zip(report.backends, _BACKEND_COLOURS, strict=False):
@@ -58,7 +65,7 @@ def _draw_panel(panel: Axes, report: Report, results: list[Result], baseline: st
         speeds = [result.speedup(contender, baseline) or math.nan for result in results]
         label, colour = styles[contender]
         panel.bar(starts, speeds, width, align="edge", label=label, color=colour)
-    panel.set_xticks(range(len(results)), [result.case.workload for result in results])
+    panel.set_xticks(range(len(results)), [_label(result.case) for result in results])
     for label_text in panel.get_xticklabels():
         label_text.set(rotation=40, horizontalalignment="right", rotation_mode="anchor")
     panel.yaxis.set_major_formatter("{x:g}×")

@@ -13,9 +13,10 @@ import atrous
 from atrous._cli import info, options
 from atrous._cli.bench import compiling, table
 from atrous._cli.bench.cases import MODES, PEERS, Case
-from atrous._cli.bench.floor import measure_rates
+from atrous._cli.bench.floor import arithmetic_of, measure_rates
 from atrous._cli.bench.measure import Plan, measure
-from atrous._cli.bench.results import FLOOR, Report, Result
+from atrous._cli.bench.operations import OPERATIONS
+from atrous._cli.bench.results import Report, Result
 from atrous._cli.bench.workloads import choose_workloads
 from atrous._cli.options import DTYPES, UsageError
 
@@ -28,6 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--dtype", nargs="+", choices=DTYPES, help="default: fp32, and on a GPU bf16 too")
     add("--workload", nargs="+", metavar="NAME", help="default: all")
     add("--workloads-file", type=Path, metavar="FILE", help="JSON, in place of the shipped list")
+    add("--operation", choices=OPERATIONS, help="default: each workload's own, or norm-relu")
     add("--peers", nargs="*", choices=PEERS, default=PEERS[:2], help="default: eager compiled")
     add("--backend", nargs="+", metavar="NAME", help="see `atrous info`; default: the fastest")
     add("--shared-memory", type=options.positive_int, metavar="KB", help="cap a GPU block's")
@@ -102,14 +104,19 @@ def _new_report(args: argparse.Namespace) -> Report:
     default_dtypes = ["fp32", "bf16"] if plan.device.type == "cuda" else ["fp32"]
     dtypes = list(dict.fromkeys(args.dtype or default_dtypes))
     cases = [
-        Case(name, shape, dtype, mode)
-        for name, shape in choose_workloads(args, plan.device).items()
+        Case(name, workload.shape, dtype, mode, workload.operation)
+        for name, workload in choose_workloads(args, plan.device).items()
         for dtype in dtypes
         for mode in dict.fromkeys(args.mode or MODES[:1])
     ]
     for case in cases:
-        if case.training:
+        if case.training and OPERATIONS[case.operation].has_norm:
             case.shape.require_batch_statistics()
+    operand_types = dict.fromkeys(
+        arithmetic.operands
+        for case, backend in itertools.product(cases, plan.backends)
+        for arithmetic in arithmetic_of(case, backend, plan.tf32)
+    )
 
     console = Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True)
     columns = (
@@ -126,6 +133,11 @@ def _new_report(args: argparse.Namespace) -> Report:
         if not console.is_terminal:
             console.print(f"{progress.tasks[0].elapsed:4.0f} s  {done}/{len(cases)}  {step}")
 
+    def update(report: Report) -> None:
+        report.set_floors()
+        if args.json:
+            report.save(args.json)
+
     with progress, compiling.compiler_settings(plan.tf32):
         announce("measuring the floor")
         report = Report(
@@ -138,7 +150,7 @@ def _new_report(args: argparse.Namespace) -> Report:
             shared_memory_limit=plan.shared_memory_limit,
             backends=plan.backends,
             peers=plan.peers,
-            rates=measure_rates(plan.device, dtypes),
+            rates=measure_rates(plan.device, operand_types),
         )
         announce("compiling the peers")
         compiling.fill_cache(cases, plan.peers, plan.device, plan.tf32)
@@ -146,14 +158,16 @@ def _new_report(args: argparse.Namespace) -> Report:
             torch.compiler.reset()  # Stays under the limit on recompiling one function.
             for case in same_tensors:
                 announce(str(case), len(report.results))
-                report.results.append(_result_of(case, plan, report))
-                if args.json:
-                    report.save(args.json)
+                report.results.append(_result_of(case, plan))
+                update(report)
+        # On a shared machine, the first measurement may have met a busy moment.
+        report.rates = report.rates.best_with(measure_rates(plan.device, operand_types))
+        update(report)
     return report
 
 
-def _result_of(case: Case, plan: Plan, report: Report) -> Result:
-    result = Result(case, {FLOOR: report.rates.floor_seconds(case) * 1e6})
+def _result_of(case: Case, plan: Plan) -> Result:
+    result = Result(case)
     try:
         measure(case, plan, result)
     except RuntimeError as error:  # Out of memory, usually. Later cases may still fit.

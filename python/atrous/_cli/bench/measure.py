@@ -11,6 +11,7 @@ import atrous
 from atrous._cli import reference, timing
 from atrous._cli.bench.cases import COMPILED_PEERS, PEERS, Case
 from atrous._cli.bench.compiling import compiled
+from atrous._cli.bench.operations import OPERATIONS
 from atrous._cli.bench.results import Result
 
 
@@ -38,11 +39,17 @@ def measure(case: Case, plan: Plan, result: Result) -> None:
     torch.manual_seed(0)
     block = case.module_for("eager", plan.device)
     reference.scramble_norms(block)
-    x = _input_clear_of_the_kink(case, block, plan.device)
-    dy = torch.randn_like(x)
-    with reference.without_cudnn():
-        right = _outputs(case, copy.deepcopy(block).double(), x.double(), dy.double())
+    x = reference.signed_like(case.empty_input(plan.device))
+    dy = checked_dy = torch.randn_like(x)
     allowed = reference.tolerance(x.dtype, plan.tf32 and x.is_cuda)
+    # Within rounding of zero, a ReLU's gradient may rightly be 0 or 1. The check avoids that.
+    operation = OPERATIONS[case.operation]
+    with reference.without_cudnn():
+        if operation.has_norm:
+            x = _moved_from_the_kink(x, block.get_submodule("norm"))
+        if operation.activates_result and case.mode == "train-step":
+            checked_dy = dy.masked_fill(_near_the_kink(x, block.get_submodule("conv"), allowed), 0)
+        right = _outputs(case, copy.deepcopy(block).double(), x.double(), checked_dy.double())
 
     for contender in filter(case.admits, plan.backends + plan.peers):
         try:
@@ -50,7 +57,9 @@ def measure(case: Case, plan: Plan, result: Result) -> None:
             with plan.running(contender), torch.set_grad_enabled(case.training):
                 if contender in plan.backends:
                     module.load_state_dict(block.state_dict())
-                    result.error[contender] = _check(_outputs(case, module, x, dy), right, allowed)
+                    result.error[contender] = _check(
+                        _outputs(case, module, x, checked_dy), right, allowed
+                    )
                 elif contender in COMPILED_PEERS:
                     module = compiled(module)
                 calls = [
@@ -65,12 +74,17 @@ def measure(case: Case, plan: Plan, result: Result) -> None:
             result.fail(contender, error)
 
 
-def _input_clear_of_the_kink(case: Case, block: nn.Module, device: torch.device) -> torch.Tensor:
-    """Within rounding of zero, the ReLU's gradient may rightly be 0 or 1. Such inputs are moved."""
-    x = reference.signed_like(case.empty_input(device))
-    with torch.no_grad(), reference.without_cudnn():
-        normalised = copy.deepcopy(block.get_submodule("norm")).float()(x.float())
+@torch.no_grad()
+def _moved_from_the_kink(x: torch.Tensor, norm: nn.Module) -> torch.Tensor:
+    normalised = copy.deepcopy(norm).float()(x.float())
     return torch.where(normalised.abs() < 1e-3, x + 0.125, x)
+
+
+@torch.no_grad()
+def _near_the_kink(x: torch.Tensor, conv: nn.Module, allowed: float) -> torch.Tensor:
+    """Where an allowed error could change the sign of the convolution's result."""
+    distance: torch.Tensor = copy.deepcopy(conv).double()(x.double()).abs()
+    return distance < allowed * distance.max()
 
 
 def _outputs(

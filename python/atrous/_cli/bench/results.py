@@ -8,11 +8,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from atrous._cli.bench.cases import Case
-from atrous._cli.bench.floor import Rates
+from atrous._cli.bench.floor import Rates, floor_seconds
 from atrous._cli.bench.workloads import read_json
 from atrous._cli.options import Shape, UsageError
 
 FLOOR = "floor"
+# Version 1 has no number and no operations. Its rates are by the tensors' type, not the operands'.
+_FORMAT_VERSION = 2
 # On a GPU, a smaller input measures launches and the L2 cache more than the kernel.
 _LARGE_ELEMENTS = 1 << 22
 
@@ -73,6 +75,12 @@ class Report:
     def select(self, mode: str, dtypes: Sequence[str]) -> list[Result]:
         return [r for d in dtypes for r in self.results if (r.case.mode, r.case.dtype) == (mode, d)]
 
+    def set_floors(self) -> None:
+        """Back ends that are timed together share the lowest of their floors."""
+        for result in self.results:
+            floors = (floor_seconds(result.case, b, self.tf32, self.rates) for b in self.backends)
+            result.microseconds[FLOOR] = min(floors) * 1e6
+
     def counts_in_summary(self, case: Case) -> bool:
         return self.device == "cpu" or math.prod(case.shape.of_input) >= _LARGE_ELEMENTS
 
@@ -92,12 +100,15 @@ class Report:
             for over in [FLOOR, *self.peers]
             if (summary := self.summarise(mode, backend, over))
         ]
-        path.write_text(json.dumps({**asdict(self), "summaries": summaries}, indent=1) + "\n")
+        saved = {"version": _FORMAT_VERSION, **asdict(self), "summaries": summaries}
+        path.write_text(json.dumps(saved, indent=1) + "\n")
 
     @classmethod
     def load(cls, path: Path) -> "Report":
         saved = read_json(path)
         try:
+            if (version := saved.pop("version", 1)) > _FORMAT_VERSION:
+                raise UsageError(f"{path} has format version {version}: it needs a newer atrous")
             del saved["summaries"]
             for result in saved["results"]:
                 case = result["case"]
@@ -105,5 +116,5 @@ class Report:
             saved["results"] = [Result(**result) for result in saved["results"]]
             saved["rates"] = Rates(**saved["rates"])
             return cls(**saved)
-        except (KeyError, TypeError):
+        except (AttributeError, KeyError, TypeError):
             raise UsageError(f"{path} was not written by `atrous bench --json`") from None

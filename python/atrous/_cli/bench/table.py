@@ -9,6 +9,7 @@ TITLES = {
     "train-forward": "Training forward",
     "train-step": "Training step",
 }
+_NAME_COLUMNS = ("workload", "operation", "type")
 
 
 def render(report: Report) -> str:
@@ -36,10 +37,10 @@ def _setting(report: Report) -> str:
         lines[-1] += f"; TF32 {'on' if report.tf32 else 'off'}"
     if report.shared_memory_limit:
         lines[-1] += f"; shared memory capped at {report.shared_memory_limit // 1024} KB"
-    rates = [f"{flops / 1e12:.3g} TFLOP/s {dtype}" for dtype, flops in report.rates.flops.items()]
+    rates = [f"{flops / 1e12:.4g} TFLOP/s {name}" for name, flops in report.rates.flops.items()]
     if report.rates.bytes_per_second:
         rates.append(f"{report.rates.bytes_per_second / 1e12:.3g} TB/s")
-    lines.append(f"The floor's measured rates: {', '.join(rates)}")
+    lines.append(f"The floor's rates: {', '.join(rates)}")
     return "\n".join(lines)
 
 
@@ -47,9 +48,9 @@ def _time_rows(
     report: Report, results: Sequence[Result], backend: str, peers: Sequence[str]
 ) -> Iterator[list[str]]:
     rivals = [FLOOR, *peers]
-    yield ["workload", "type", "atrous", *rivals]
+    yield [*_NAME_COLUMNS, "atrous", *rivals]
     for result in results:
-        cells = [result.case.workload, result.case.dtype, _time(result, backend)]
+        cells = [*_names(result), _time(result, backend)]
         for rival in rivals:
             speedup = result.speedup(backend, rival)
             cells.append(_time(result, rival) + (f" ({_ratio(speedup, rival)})" if speedup else ""))
@@ -57,16 +58,21 @@ def _time_rows(
     summaries = [report.summarise(results[0].case.mode, backend, rival) for rival in rivals]
     if summaries[0] and summaries[0].cases > 1:
         means = (_ratio(s.geometric_mean, s.over) if s else "" for s in summaries)
-        yield ["geometric mean", "", "", *means]
-        yield ["minimum", "", "", *(_ratio(s.minimum, s.over) if s else "" for s in summaries)]
+        yield ["geometric mean", "", "", "", *means]
+        minima = (_ratio(s.minimum, s.over) if s else "" for s in summaries)
+        yield ["minimum", "", "", "", *minima]
 
 
 def _memory_rows(results: Sequence[Result], contenders: Sequence[str]) -> Iterator[list[str]]:
-    yield ["workload", "type", *contenders]
+    yield [*_NAME_COLUMNS, *contenders]
     for result in results:
         peaks = (result.peak_bytes.get(contender) for contender in contenders)
         cells = ("failed" if peak is None else f"{peak / 2**20:.1f}" for peak in peaks)
-        yield [result.case.workload, result.case.dtype, *cells]
+        yield [*_names(result), *cells]
+
+
+def _names(result: Result) -> list[str]:
+    return [result.case.workload, result.case.operation, result.case.dtype]
 
 
 def _time(result: Result, contender: str) -> str:
@@ -79,11 +85,15 @@ def _ratio(speedup: float, over: str) -> str:
 
 
 def _markdown(rows: list[list[str]]) -> str:
-    """Aligned, so that it reads as well in a terminal. Two columns of names, then numbers."""
+    """Aligned, so that it reads as well in a terminal."""
+    names = len(_NAME_COLUMNS)
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    rule = ["-" * w if i < 2 else "-" * (w - 1) + ":" for i, w in enumerate(widths)]
+    rule = ["-" * w if i < names else "-" * (w - 1) + ":" for i, w in enumerate(widths)]
     lines = (
-        [cell.ljust(widths[i]) if i < 2 else cell.rjust(widths[i]) for i, cell in enumerate(row)]
+        [
+            cell.ljust(widths[i]) if i < names else cell.rjust(widths[i])
+            for i, cell in enumerate(row)
+        ]
         for row in [rows[0], rule, *rows[1:]]
     )
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
