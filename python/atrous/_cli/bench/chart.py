@@ -51,7 +51,7 @@ def draw(report: Report, path: Path) -> None:
 
 def _label(case: Case) -> str:
     is_plain = case.operation == DEFAULT_OPERATION
-    return case.workload if is_plain else f"{case.workload}\n({case.operation})"
+    return case.workload if is_plain else f"{case.workload}, {case.operation}"
 
 
 def _draw_panel(panel: Axes, report: Report, results: list[Result], baseline: str) -> None:
