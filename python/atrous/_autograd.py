@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.utils.checkpoint import CheckpointError
 
 from atrous import _native
 from atrous._checkpointing import saved_tensor_hooks
@@ -93,8 +94,10 @@ class _Block(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, gamma, y, saved_norm, _ = ctx.saved_tensors
+        x, weight, gamma, y, saved_norm, mode = ctx.saved_tensors
         settings, layer, eps, flags, bias, beta = ctx.rest
+        if mode is not None and mode.shape != _mode(x, flags).shape:  # Not every checkpoint looks.
+            raise CheckpointError("a norm's mode changed between a forward and its recomputation")
         saved, needed = Saved(x, weight, bias, gamma, beta, y, saved_norm), ctx.needs_input_grad
         if needs_stock_gradients(dy):
             gradients = stock_gradients(dy, saved, layer, eps, flags, needed)

@@ -20,8 +20,8 @@ _LOG = "_atrous_routes"
 def recall(owner: object, route: Route, steady: Route) -> Route:
     """`route`, or in a recomputation the one that `owner` gave at this point of the forward.
 
-    `steady` is a route that no change of state can close. It is for checkpoints other than PyTorch's,
-    and for a recomputation whose forward left no record.
+    `steady` is a route that no change of state can close. It is for checkpoints other than
+    PyTorch's, and for a recomputation whose forward left no record.
     """
     hooks = None if is_dynamo_compiling() else saved_tensor_hooks(False)
     if hooks is None:

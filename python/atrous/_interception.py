@@ -4,7 +4,6 @@ Our kernels stand in for calls that are never made. Whatever would have seen or 
 calls (a hook, a patch, a mode or a tensor subclass) must get it.
 """
 
-import inspect
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
@@ -144,11 +143,12 @@ def are_plain(*tensors: Tensor | None) -> bool:
 
 def active_mode() -> str | None:
     """The name of a function or dispatch mode that expects to see stock PyTorch's calls."""
-    if torch._C._is_torch_function_mode_enabled():
+    if torch._C._len_torch_function_stack():
         for mode in _get_current_function_mode_stack():
-            if not (isinstance(mode, Transparent | DeviceContext) or _is_tracers(mode)):
+            if not (isinstance(mode, (Transparent, DeviceContext)) or _is_tracers(mode)):
                 return type(mode).__name__
-    if torch._C._len_torch_dispatch_stack():
+    # torch.compile leaves code under a dispatch mode uncompiled.
+    if not is_dynamo_compiling() and torch._C._len_torch_dispatch_stack():
         for mode in _get_current_dispatch_mode_stack():
             if not (mode.is_infra_mode() or _is_tracers(mode)):
                 return type(mode).__name__
@@ -156,10 +156,5 @@ def active_mode() -> str | None:
 
 
 def _is_tracers(mode: object) -> bool:
-    home = getattr(inspect.getmodule(type(mode)), "__name__", "")
+    home = type(mode).__module__
     return home.startswith(("torch.fx.", "torch._export.", "torch.export.", "torch._dynamo."))
-
-
-# What torch.compiler.assume_constant_result does, without its second of imports. torch.compile
-# compiles again when the stack of function modes changes.
-active_mode._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -78,11 +78,11 @@ class DilatedResidualBlock(nn.Module):
             note_stock()
             return self._forward_unfused(x)
         layout = conv.__dict__
-        if "weight" in layout or "bias" in layout:  # FSDP and DataParallel put them there.
+        parameters = layout["_parameters"]
+        weight, bias = parameters.get("weight"), parameters.get("bias")
+        # FSDP and DataParallel turn parameters into plain attributes.
+        if weight is None or "bias" not in parameters or "weight" in layout or "bias" in layout:
             weight, bias = conv.weight, conv.bias
-        else:
-            parameters = layout["_parameters"]
-            weight, bias = parameters["weight"], parameters["bias"]
         if type(x) is Tensor and not is_dynamo_compiling() and not _is_tracing():
             layer = _known_layer(weight.shape[-1], layout["dilation"][0])
         else:

@@ -17,20 +17,23 @@ NO_NORM: NormState = (None, None, None, None, None, 0.0, 0.0, 0)
 def read_norm(norm: Norm) -> NormState:
     """The buffers are None unless this call reads or updates them."""
     attributes = norm.__dict__  # Reading a module's attributes the usual way is slow.
-    if (
-        "weight" in attributes
-        or "bias" in attributes
-        or "running_mean" in attributes
-        or "running_var" in attributes
-        or "num_batches_tracked" in attributes
-    ):  # FSDP and DataParallel turn parameters into plain attributes.
-        gamma, beta = norm.weight, norm.bias
-        mean, var, tracked = norm.running_mean, norm.running_var, norm.num_batches_tracked
-    else:
+    try:
         parameters, buffers = attributes["_parameters"], attributes["_buffers"]
         gamma, beta = parameters["weight"], parameters["bias"]
         mean, var = buffers["running_mean"], buffers["running_var"]
         tracked = buffers["num_batches_tracked"]
+        is_elsewhere = (
+            "weight" in attributes
+            or "bias" in attributes
+            or "running_mean" in attributes
+            or "running_var" in attributes
+            or "num_batches_tracked" in attributes
+        )
+    except KeyError:  # FSDP and DataParallel turn parameters into plain attributes.
+        is_elsewhere = True
+    if is_elsewhere:
+        gamma, beta = norm.weight, norm.bias
+        mean, var, tracked = norm.running_mean, norm.running_var, norm.num_batches_tracked
     eps = attributes["eps"]
     if not attributes["training"] and (mean is not None or var is not None):
         return gamma, beta, mean, var, None, eps, 0.0, RUNNING_STATISTICS

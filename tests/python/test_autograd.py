@@ -44,6 +44,15 @@ def test_a_checkpoint_refuses_another_mode(kind, training):
             )
 
 
+@pytest.mark.parametrize("kind", KINDS)
+def test_another_mode_is_refused_even_if_the_checkpoint_does_not_look(kind):
+    ours = pair_of(kind)[0]
+    y = checkpoint(ours, signal(), use_reentrant=False, determinism_check="none")
+    ours.eval()
+    with pytest.raises(CheckpointError, match="mode changed"):
+        y.sum().backward()
+
+
 @pytest.mark.parametrize("during", ["forward", "backward"])
 @pytest.mark.parametrize("change", ["norm hook", "conv hook", "own hook", "back end"])
 @pytest.mark.parametrize("kind", KINDS)

@@ -5,6 +5,7 @@ import gc
 import inspect
 import io
 import pickle
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -188,6 +189,16 @@ def test_replicas_use_their_own_weights(make):
     expected = [replicate(stock, scale)(x) for scale in scales]
     torch.testing.assert_close(results, expected, rtol=1e-4, atol=1e-4)
     assert stock_steps(replicate(fused, 1.0), x) == {}
+
+
+def test_threads_share_a_module_that_has_hooks():
+    stock, fused = (model.eval() for model in twins(stack))
+    fused[0].register_forward_pre_hook(lambda *_: time.sleep(1e-4))  # Lets the others in.
+    x = signal()
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: fused(x), range(60)))
+    torch.testing.assert_close(results, [stock(x)] * 60, rtol=1e-4, atol=1e-4)
+    assert "forward" not in vars(fused[0])
 
 
 @pytest.mark.gpu

@@ -39,10 +39,8 @@ def pair_of(kind):
 
 
 def with_signs(function, args):
-    return (args[0], args[1].sign(), *args[2:]) if function in CONVOLUTIONS else args
-
-
-CONVOLUTIONS = (torch.conv1d, torch.ops.aten.convolution.default)
+    is_convolution = function is torch.conv1d or function is torch.ops.aten.convolution.default
+    return (args[0], args[1].sign(), *args[2:]) if is_convolution else args
 
 
 class SignedFunctions(TorchFunctionMode):
@@ -109,8 +107,26 @@ def test_patches_and_modes(kind, name):
     assert stock_steps(ours, x) == {}
 
 
+@pytest.mark.parametrize("name", ["function mode", "F.batch_norm", "Conv1d.forward"])
+@pytest.mark.parametrize("kind", ["block", "fuse"])
+def test_patches_and_modes_after_compiling(kind, name):
+    (ours, stock), x = (model.eval() for model in pair_of(kind)), signal()
+    torch.compiler.reset()
+    compiled = torch.compile(ours, backend="eager", fullgraph=True)
+    compiled(x)
+    with CONTEXTS[name]():
+        assert_close(compiled(x), stock(x))
+
+
 def subclass_weight(model):
     model.conv.weight = nn.Parameter(model.conv.weight.detach().as_subclass(Signed))
+
+
+def freeze_as_buffers(model):
+    for layer in (model.norm, model.conv):
+        for name, parameter in list(layer.named_parameters()):
+            delattr(layer, name)
+            layer.register_buffer(name, 2 * parameter.detach())
 
 
 CHANGES = {
@@ -119,6 +135,7 @@ CHANGES = {
     "more taps": lambda m: setattr(m.conv, "weight", conv(5).weight),
     "dilation as an int": lambda m: setattr(m.conv, "dilation", 3),
     "hidden child": lambda m: object.__setattr__(m, "norm", nn.Tanh()),
+    "weights as buffers": freeze_as_buffers,
     "hidden weight": lambda m: vars(m.conv).update(weight=conv().weight),
 }
 
@@ -138,6 +155,8 @@ def test_a_default_device_is_no_interception():
     ours = pair_of("fuse")[0]
     with torch.device("cpu"):
         assert stock_steps(ours, signal()) == {}
+        torch.compiler.reset()
+        assert "conv" not in stock_steps(torch.compile(ours, backend="eager"), signal())
 
 
 def test_an_old_backward_hook_sees_stock_gradients():

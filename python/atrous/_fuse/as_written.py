@@ -6,7 +6,7 @@ forward makes itself. It sees every call, which takes time, so it is on only whe
 
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -85,11 +85,11 @@ def _convolve(
     return step.run(x, weight, bias, None, None, is_usual_context())
 
 
-def run(module: nn.Module, owner: int, catches: bool, args: Any, kwargs: Any) -> Any:
+def run(forward: Callable[..., Any], owner: int, catches: bool, args: Any, kwargs: Any) -> Any:
     if not catches:
-        return module.forward(*args, **kwargs)
+        return forward(*args, **kwargs)
     with Convolutions(owner):
-        return module.forward(*args, **kwargs)
+        return forward(*args, **kwargs)
 
 
 def run_stock(module: nn.Module, owner: int, reason: str, args: Any, kwargs: Any) -> Any:

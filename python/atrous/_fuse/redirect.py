@@ -1,5 +1,6 @@
 """Sends the calls of one module to its programs, without changing its class or its forward."""
 
+import functools
 import sys
 import types
 import warnings
@@ -149,25 +150,28 @@ def warn_idle(model: nn.Module, detail: str, stacklevel: int) -> None:
 
 def _call_with_hooks(programs: Programs, module: Any, args: Args, kwargs: Kwargs, _: bool) -> Any:
     """PyTorch runs the hooks around `module.forward`, which is ours until it is called."""
-    state = module.__dict__
-    own = state.get("forward")
-
-    def restore() -> None:
-        if state.get("forward") is forward:
-            state.pop("forward", None) if own is None else state.update(forward=own)
-
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        restore()
-        return _forward(programs, module, args, kwargs, is_usual_context())  # Hooks can change it.
-
+    call = functools.partial(type(module)._call_impl, module)
     suspended, journal.suspended = journal.suspended, journal.suspended or _watcher(module)
-    state["forward"] = forward
+    forward = functools.partial(_forward_once, programs, module)
     try:
-        return type(module)._call_impl(module, *args, **kwargs)
+        if module.__dict__.setdefault("forward", forward) is forward:
+            return call(*args, **kwargs)
+        # The instance has a forward of its own, or for a moment that of another thread's call.
+        catches = not (journal.suspended or context_reason()) and as_written.should_catch(module)
+        return as_written.run(call, programs.serial, catches, args, kwargs)
     finally:
-        restore()
+        _withdraw_forward(module)
         journal.suspended = suspended
-        forward = None  # type: ignore[assignment]  # Else it holds the module in a cycle.
+
+
+def _forward_once(programs: Programs, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    _withdraw_forward(module)
+    return _forward(programs, module, args, kwargs, is_usual_context())  # A hook can change it.
+
+
+def _withdraw_forward(module: nn.Module) -> None:
+    if getattr(module.__dict__.get("forward"), "func", None) is _forward_once:
+        module.__dict__.pop("forward", None)
 
 
 def _watcher(module: nn.Module) -> str | None:
@@ -198,7 +202,7 @@ def _forward(programs: Programs, module: nn.Module, args: Args, kwargs: Kwargs, 
         obstacle, catches = route or _UNSTEADY, as_written.should_catch(module)
     if obstacle is not None and (entries := journal.entries) is not None:
         entries.append((Site(programs.serial, "", notes=(obstacle,)), None, obstacle.reason))
-    return as_written.run(module, programs.serial, catches, args, kwargs)
+    return as_written.run(module.forward, programs.serial, catches, args, kwargs)
 
 
 def _run_in_any_context(
