@@ -275,4 +275,5 @@ def check(seeds, device="cpu"):
 if __name__ == "__main__":
     first, count = map(int, sys.argv[1:])
     torch.set_num_threads(1)
+    torch.backends.mkldnn.enabled = False  # It is slow on tiny tensors.
     print(f"{count} forwards passed. Calls: {dict(check(range(first, first + count)))}")

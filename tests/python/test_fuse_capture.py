@@ -75,7 +75,7 @@ def containers(m, x):
     return [*shape, *table.values(), len(m.items)]
 
 
-# Each is captured, and gives plain values.
+# Each is captured.
 EXACT = {
     "conditional None": lambda m, x: x is (x if m.training else None),
     "identity of layers": lambda m, x: [m.alias is m.conv, m.conv is m.unit, m.items is m.others],
@@ -100,6 +100,8 @@ EXACT = {
     "chains": lambda m, x: [1 < len(m.items) <= 2, m.items and 3, not m.table or 4],
     "iterators": lambda m, x: [*itertools.chain(map(abs, m.items), [operator.index(3)])],
     "slices of lists": lambda m, x: [len(m.layers[1:]), isinstance(m.layers[:1], nn.ModuleList)],
+    "fields of results": lambda m, x: x.max(1).indices,
+    "tuple from a function": lambda m, x: len(x.nonzero(as_tuple=True)),
     "settings": lambda m, x: torch.is_grad_enabled(),
 }
 # These end a capture, and run as written.

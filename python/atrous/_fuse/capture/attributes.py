@@ -101,6 +101,8 @@ def _of_symbol(machine: Machine, symbol: Symbol, name: str) -> Any:
         return attribute(machine, recorder.pin(symbol), name)
     if name == "__class__":
         return class_of(machine, symbol)
+    if name in ("values", "indices") and not symbol.is_tensor:  # As of `x.max(dim)`.
+        return recorder.record(Kind.PURE, getattr, (symbol.node, name))
     member = machine.reader.member(torch.Tensor, name)
     if member is not getattr(torch._C.TensorBase, name, None) and not is_defined_in(
         member, torch._tensor

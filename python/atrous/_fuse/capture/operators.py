@@ -162,7 +162,7 @@ def truth(machine: Machine, value: Any) -> bool:
         return bool(value)
     if type(value) in CONTAINERS:
         return machine.reader.length(value) > 0
-    if type(value) in WRAPPERS:
+    if type(value) in (Bound, Function):
         return True
     for name, cls in (("__bool__", bool), ("__len__", int)):
         if (method := special_method(machine, value, name)) is not ABSENT:

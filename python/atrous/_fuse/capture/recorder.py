@@ -117,7 +117,7 @@ class Recorder:
         if is_operator:  # Comparing a tensor with something else gives a Boolean.
             is_tensor = on_tensor and name not in ("eq", "ne", "setitem")
         else:
-            is_tensor = returns_one_tensor(name)
+            is_tensor = returns_one_tensor(name) and "as_tuple" not in kwargs
         result = self.record(
             meaning.kind,
             target,
