@@ -2,6 +2,7 @@
 
 Each case is checked first, then called from a plain Python loop. A training step is the forward
 pass, a loss and all parameter gradients. A GPU uses TF32, as PyTorch's convolutions do by default.
+The peer "rewritten" is the model in fp16 and channels-last, compiled, and always a CUDA graph.
 """
 
 import argparse
@@ -18,14 +19,17 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import atrous
-from atrous._cli.timing import median_seconds, peer_settings
+from atrous._cli.bench.floor import measure_rates
+from atrous._cli.timing import median_seconds, peak_bytes, peer_settings
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 
-from networks import Vocoder, temporal_network
+from model_floor import floor_seconds
+from networks import ProfileNetwork, Vocoder, temporal_network
+from rewritten import rewrite
 from splice_network import SpliceNetwork, load_network
 
-PEERS = ("eager", "compiled")
+PEERS = ("eager", "compiled", "rewritten")
 # The fused model may be this many times as far from full fp32 as eager PyTorch is, plus a floor.
 # Gradients get a higher floor, because rounding flips the activations that are near zero.
 ERROR_RATIO, OUTPUT_FLOOR, GRADIENT_FLOOR = 3, 1e-4, 1e-2
@@ -45,6 +49,7 @@ CASES = {
     "splice-batch": Case(SpliceNetwork, (32, 4, 15000), (2, 4, 15000)),
     "splice-variant": Case(SpliceNetwork, (1, 4, 10101), (1, 4, 10101)),
     "splice-train": Case(SpliceNetwork, (12, 4, 15000), (1, 4, 15000), training=True),
+    "profile": Case(ProfileNetwork, (512, 4, 2114), (8, 4, 2114)),
     "vocoder": Case(Vocoder, (4, 80, 512), (1, 80, 32)),
     "vocoder-train": Case(Vocoder, (16, 80, 32), (1, 80, 16), training=True),
     "tcn": Case(temporal_network, (32, 32, 4096), (2, 32, 4096)),
@@ -52,15 +57,28 @@ CASES = {
 }
 
 
-def prepare(case: Case, device: torch.device, checkpoint: Path | None) -> tuple[nn.Module, Tensor]:
+def prepare(case: Case, arguments: argparse.Namespace) -> tuple[nn.Module, Tensor]:
     torch.manual_seed(0)
-    batch, channels, length = case.gpu_shape if device.type == "cuda" else case.cpu_shape
-    if case.build is SpliceNetwork:
-        model = load_network(checkpoint) if checkpoint else SpliceNetwork()
+    batch, channels, length = case.gpu_shape if arguments.device == "cuda" else case.cpu_shape
+    length *= arguments.stretch
+    is_trained = case.build is SpliceNetwork and arguments.checkpoint
+    model = load_network(arguments.checkpoint) if is_trained else case.build()
+    if case.build in (SpliceNetwork, ProfileNetwork):
         x = functional.one_hot(torch.randint(channels, (batch, length))).mT.contiguous().float()
     else:
-        model, x = case.build(), torch.randn(batch, channels, length)
-    return model.to(device).train(case.training), x.to(device)
+        x = torch.randn(batch, channels, length)
+    return model.to(arguments.device).train(case.training), x.to(arguments.device)
+
+
+def compiled_steps(model: nn.Module, x: Tensor, case: Case, peers: list[str]) -> dict[str, Any]:
+    torch.compiler.reset()
+    steps = {}
+    if "compiled" in peers:
+        steps["compiled"] = make_step(torch.compile(model), x, case.training)
+    if "rewritten" in peers and x.is_cuda and not case.training:
+        rewritten, transposed = rewrite(model, x)
+        steps["rewritten"] = make_step(torch.compile(rewritten), transposed, training=False)
+    return steps
 
 
 def make_step(model: Any, x: Tensor, training: bool) -> Callable[[], tuple[Tensor, ...]]:
@@ -85,13 +103,14 @@ def outcome(step: Callable[[], tuple[Tensor, ...]], case: Case) -> Tensor:
 
 
 def check(name: str, steps: dict[str, Any], case: Case) -> dict[str, float]:
-    """The relative errors of eager and fused, against eager without TF32."""
+    """The relative errors against eager without TF32."""
     with peer_settings(tf32=False):
         torch.backends.cudnn.benchmark = False
         exact = outcome(steps["eager"], case)
     errors = {
         peer: float((outcome(steps[peer], case) - exact).norm() / exact.norm())
-        for peer in ("eager", "fused")
+        for peer in ("eager", "fused", "rewritten")
+        if peer in steps
     }
     limit = ERROR_RATIO * errors["eager"] + (GRADIENT_FLOOR if case.training else OUTPUT_FLOOR)
     if not errors["fused"] <= limit:
@@ -101,39 +120,48 @@ def check(name: str, steps: dict[str, Any], case: Case) -> dict[str, float]:
 
 def measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
     case, device = CASES[name], torch.device(arguments.device)
-    model, x = prepare(case, device, arguments.checkpoint)
+    model, x = prepare(case, arguments)
     models = {"fused": atrous.fuse(copy.deepcopy(model)), "eager": model}
-    if "compiled" in arguments.peers:
-        torch.compiler.reset()
-        models["compiled"] = torch.compile(model)
     steps = {peer: make_step(models[peer], x, case.training) for peer in models}
-    errors = check(name, steps, case)
-    backend = atrous.last_backend()
-    milliseconds = {
-        peer: 1e3 * median_seconds([steps[peer]], device, graph=arguments.graph, budget=0.2)
-        for peer in ("fused", *arguments.peers)
-    }
-    return {"case": name, "shape": x.shape, "backend": backend, "ms": milliseconds, "error": errors}
+    steps |= compiled_steps(model, x, case, arguments.peers)
+    result = {"case": name, "shape": x.shape, "error": check(name, steps, case), "ms": {}}
+    result["backend"] = atrous.last_backend()
+    for peer in ("fused", *arguments.peers):
+        if peer in steps:
+            graph = arguments.graph or peer == "rewritten"
+            result["ms"][peer] = 1e3 * median_seconds(
+                [steps[peer]], device, graph=graph, budget=0.2
+            )
+    result["peak_mb"] = {peer: peak_bytes(steps[peer], device) / 1e6 for peer in models}
+    if x.is_cuda and not case.training:
+        result["floor_ms"] = 1e3 * floor_seconds(model, x, measure_rates(device, ["fp16"]))
+    return result
 
 
 def warm_cache(name: str, arguments: argparse.Namespace) -> None:
-    model, x = prepare(CASES[name], torch.device(arguments.device), arguments.checkpoint)
-    make_step(torch.compile(model), x, CASES[name].training)()
+    model, x = prepare(CASES[name], arguments)
+    for step in compiled_steps(model, x, CASES[name], arguments.peers).values():
+        step()
     print(f"{name}: compiled", flush=True)
 
 
 def print_row(case: str, shape: str, *cells: str) -> None:
-    print(f"{case:15} {shape:15}", *(f"{cell:>12}" for cell in cells), flush=True)
+    print(f"{case:15} {shape:15}", *(f"{cell:>17}" for cell in cells), flush=True)
 
 
 def print_result(result: dict[str, Any], peers: list[str]) -> None:
-    ms = result["ms"]
+    ms, floor = result["ms"], result.get("floor_ms")
     print_row(
         result["case"],
         "x".join(map(str, result["shape"])),
-        *(f"{ms[peer]:.3f}" for peer in ("fused", *peers)),
-        *(f"{ms[peer] / ms['fused']:.2f}x" for peer in peers),
-        f"{result['error']['fused']:.1e}",
+        f"{ms['fused']:.3f}",
+        f"{floor:.3f} ({floor / ms['fused']:.0%})" if floor else "",
+        *(
+            f"{ms[peer]:.3f} ({ms[peer] / ms['fused']:.2f}x)" if peer in ms else ""
+            for peer in peers
+        ),
+        "{fused:.0f} / {eager:.0f}".format(**result["peak_mb"]),
+        "{fused:.1e} / {eager:.1e}".format(**result["error"]),
         result["backend"],
     )
 
@@ -143,15 +171,18 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     add = parser.add_argument
     add("--cases", nargs="+", choices=CASES, default=list(CASES), help="default: all")
-    add("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="default: both")
+    add("--peers", nargs="*", choices=PEERS, default=list(PEERS), help="default: all")
     add("--device", choices=("cpu", "cuda"), default=default_device, help="the CPU's are smaller")
     add("--checkpoint", type=Path, help="weights for the splice network; default: random")
     add("--graph", action="store_true", help="time CUDA graphs, which leaves out host overhead")
+    add("--stretch", type=int, default=1, metavar="N", help="multiply each length by N")
     add("--json", type=Path, metavar="FILE", help="write the results here too")
     add("--compile-only", action="store_true", help="only fill torch.compile's cache")
     arguments = parser.parse_args()
     if arguments.device == "cuda" and not torch.cuda.is_available():
         parser.error("--device cuda was given, but PyTorch sees no GPU")
+    if arguments.stretch < 1:
+        parser.error("--stretch must be at least 1")
     if arguments.graph and arguments.device != "cuda":
         parser.error("--graph needs a GPU")
     if arguments.checkpoint and not arguments.checkpoint.is_file():
@@ -171,8 +202,8 @@ def main() -> None:
     device = torch.cuda.get_device_name() if on_gpu else f"CPU, {torch.get_num_threads()} threads"
     report = {"device": device, "torch": torch.__version__, "graph": arguments.graph, "results": []}
     print(f"{device}; PyTorch {torch.__version__}")
-    times = (f"{peer} ms" for peer in ("fused", *peers))
-    print_row("case", "input", *times, *(f"vs {peer}" for peer in peers), "error", "back end")
+    times = (f"{peer} ms" for peer in ("fused", "floor", *peers))
+    print_row("case", "input", *times, "MB / eager's", "error / eager's", "back end")
     for name in arguments.cases:
         result = measure(name, arguments)
         print_result(result, peers)

@@ -1,4 +1,4 @@
-"""A HiFi-GAN-shaped and a TCN-shaped network, in stock PyTorch."""
+"""Networks shaped like HiFi-GAN, a TCN and BPNet, in stock PyTorch."""
 
 import torch
 from torch import Tensor, nn
@@ -80,3 +80,24 @@ def temporal_network(inputs: int = 32, channels: int = 128, levels: int = 8) -> 
     return nn.Sequential(
         *(TemporalLevel(channels if i else inputs, channels, 3, 2**i) for i in range(levels))
     )
+
+
+class ProfileNetwork(nn.Module):
+    """BPNet's profile path (Avsec et al. 2021): from (N, 4, L) to (N, 2, L - 1114)."""
+
+    def __init__(self, channels: int = 64, layers: int = 8, margin: int = 557) -> None:
+        super().__init__()
+        self.margin = margin
+        self.stem = nn.Conv1d(4, channels, 21, padding=10)
+        self.layers = nn.ModuleList(
+            nn.Conv1d(channels, channels, 3, padding=2**i, dilation=2**i)
+            for i in range(1, layers + 1)
+        )
+        self.head = nn.Conv1d(channels, 2, 75, padding=37)
+
+    def forward(self, dna: Tensor) -> Tensor:
+        x = torch.relu(self.stem(dna))
+        for layer in self.layers:
+            x = x + torch.relu(layer(x))
+        profile: Tensor = self.head(x)
+        return profile[:, :, self.margin : -self.margin]

@@ -6,10 +6,13 @@ import sys
 from pathlib import Path
 
 import models
+import networks
 import numpy as np
 import pytest
 import torch
 from fuse_checks import stock_steps
+from model_floor import needed_multiply_adds
+from rewritten import rewrite
 from splice_network import SpliceNetwork, load_network, one_hot
 
 import atrous
@@ -124,6 +127,19 @@ def test_the_benchmark_reports_each_peer(run_benchmark, tmp_path, capsys):
     (result,) = json.loads((tmp_path / "times.json").read_text())["results"]
     assert (result["case"], result["backend"]) == ("tcn", atrous.backends("cpu")[0])
     assert f"{result['ms']['eager'] / result['ms']['fused']:.2f}x" in capsys.readouterr().out
+
+
+def test_the_floor_leaves_out_what_a_crop_makes_useless():
+    model = networks.ProfileNetwork(channels=32, layers=1, margin=100)
+    # The head needs 100 positions, the layer before it 74 more, and the stem 4 more again.
+    expected = 100 * 2 * 32 * 75 + 174 * 32 * 32 * 3 + 178 * 32 * 4 * 21
+    assert needed_multiply_adds(model, torch.randn(1, 4, 300)) == (expected, 200)
+
+
+def test_the_rewritten_peer_is_the_same_model():
+    model, x = networks.temporal_network(4, 8, 2).eval(), torch.randn(2, 4, 30)
+    rewritten, transposed = rewrite(model, x)
+    torch.testing.assert_close(rewritten(transposed).float(), model(x), rtol=1e-2, atol=1e-2)
 
 
 def test_the_benchmark_refuses_a_wrong_result(run_benchmark, monkeypatch):
