@@ -3,5 +3,6 @@ install(TARGETS atrous_torch LIBRARY DESTINATION atrous)
 
 # `atrous export-model` assembles its file from these.
 install(DIRECTORY include src DESTINATION atrous/_sources
-  FILES_MATCHING PATTERN "*.hpp" PATTERN "*.cuh" PATTERN "*.cu" PATTERN validate.cpp
-  PATTERN cpu EXCLUDE PATTERN reference EXCLUDE)
+  FILES_MATCHING PATTERN "*.hpp" PATTERN "*.cuh" PATTERN "*.cu"
+  PATTERN validate.cpp PATTERN planner.cpp
+  PATTERN cpu EXCLUDE PATTERN reference EXCLUDE PATTERN tuner EXCLUDE)

@@ -7,8 +7,7 @@
 #include "cuda/pointwise/reductions.cuh"
 #include "cuda/weight_gradient/kernel.cuh"
 #include "kernels.hpp"
-#include "plan/conv_planner.hpp"
-#include "plan/weight_gradient_planner.hpp"
+#include "plan/planner.hpp"
 
 namespace atrous::cuda {
 

@@ -3,7 +3,7 @@
 
 #include "cuda/conv/finishers.cuh"
 #include "cuda/conv/launch.cuh"
-#include "plan/conv_planner.hpp"
+#include "plan/planner.hpp"
 
 namespace atrous::cuda {
 

@@ -1,4 +1,8 @@
 # Adds the CUDA back ends to the `atrous` target, as ATROUS_CUDA asks.
+
+# Their planner needs no toolkit, so every build can test it.
+target_sources(atrous PRIVATE src/plan/planner.cpp)
+
 if(NOT ATROUS_CUDA)
   return()
 endif()
@@ -60,3 +64,5 @@ endfunction()
 list(TRANSFORM ATROUS_MMA_CODE PREPEND -gencode=arch=compute_80,code= OUTPUT_VARIABLE mma_code)
 add_cuda_backend(sm90 -gencode=arch=compute_90a,code=sm_90a)
 add_cuda_backend(sm80 ${mma_code})
+
+add_subdirectory(src/tuner EXCLUDE_FROM_ALL)

@@ -42,12 +42,12 @@ struct ConvChoice {
   bool self_prepared = false;
   Buffering buffering = Buffering::whole;
   /// fp32 operands are scaled and multiplied as fp16, which has tf32's precision at twice its rate.
-  /// A block whose values do not fit starts again with `fallback_plan`.
+  /// A block whose values do not fit starts again with `native_plan`.
   bool compact = false;
   /// A block takes a run of neighbouring tiles. Otherwise the blocks take tiles in turn.
   bool in_runs = false;
   /// In a run, each compact stage has a slot of its own, which keeps the rows that the next tile
-  /// reads too.
+  /// reads too. Native operands gain too little by it.
   bool slides = false;
   /// Neighbouring workers share a few columns, so that ragged rows have loose ends only where they
   /// start and end.
@@ -154,7 +154,8 @@ constexpr int deferred_slices(const ConvPlan& plan) {
   return std::max(1, plan.slices - 2 * (plan.pieces - plan.buffer_pieces));
 }
 
-/// A deeper ring only pushes what the epilogue reads again out of the L2 cache.
+/// A deeper ring only pushes what the epilogue reads again out of the L2 cache: on an H100, that
+/// is free until each multiprocessor has moved on by about 64 KB, and comes from memory by 192 KB.
 constexpr int useful_slots(int window_rows) {
   return std::clamp(60 * 1024 / (window_rows * depth_bytes), 4, max_slots);
 }
@@ -260,9 +261,8 @@ constexpr ConvPlan make_conv_plan(const ConvShape& shape, const Machine& machine
   return plan;
 }
 
-/// The same tiles with tf32 operands.
-constexpr ConvPlan fallback_plan(const ConvShape& shape, const Machine& machine,
-                                 ConvChoice choice) {
+/// The same tiles with operands of the tensors' own type.
+constexpr ConvPlan native_plan(const ConvShape& shape, const Machine& machine, ConvChoice choice) {
   choice.compact = choice.resident = choice.slides = false;
   return make_conv_plan(shape, machine, choice);
 }

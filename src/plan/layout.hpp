@@ -24,6 +24,8 @@ inline constexpr int barrier_bytes = 128;  // Two barriers for each slot, and on
 inline constexpr int line_chunks = 8;
 inline constexpr int line_bytes = line_chunks * chunk_bytes;
 
+static_assert(line_chunks == 8 && line_bytes == 128, "the shifts below assume it");
+
 constexpr int raw_bytes(int channels, int element_bytes, int elements) {
   return ceil_div((elements - 1) * element_bytes + line_bytes, line_bytes) * channels * line_bytes;
 }

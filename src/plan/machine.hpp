@@ -1,8 +1,6 @@
 #pragma once
 
-#include <algorithm>
 #include <cstdint>
-#include <limits>
 
 #include "atrous/problem.hpp"
 
@@ -16,28 +14,6 @@ struct Machine {
 
   bool operator==(const Machine&) const = default;
 };
-
-/// For the cost models.
-constexpr float real(std::int64_t count) { return static_cast<float>(count); }
-
-/// The time of two things that run side by side, and get in each other's way a little.
-constexpr float overlapped(float first, float second, float friction) {
-  return std::max(first, second) + friction * std::min(first, second);
-}
-
-/// Of the plans that `for_each` visits, or a zeroed one if there are none.
-template <class Plan, class ForEach, class Cost>
-constexpr Plan cheapest(ForEach for_each, Cost cost_of) {
-  Plan best{};
-  float lowest = std::numeric_limits<float>::infinity();
-  for_each([&](const Plan& plan) {
-    if (const float cost = cost_of(plan); cost < lowest) {
-      lowest = cost;
-      best = plan;
-    }
-  });
-  return best;
-}
 
 /// What the epilogue adds to the result.
 enum class Addend : std::uint8_t { none, input, other };
@@ -64,6 +40,15 @@ struct ConvShape {
 
   /// Whether dense rows of the output end off 16-byte boundaries.
   [[nodiscard]] constexpr bool is_ragged() const { return out_length * element_bytes % 16 != 0; }
+};
+
+/// What a planner is asked.
+struct Request {
+  ConvShape shape;
+  Machine machine;
+  bool has_rider = false;  ///< Only for a weight gradient.
+
+  bool operator==(const Request&) const = default;
 };
 
 constexpr ConvShape forward_shape(const Problem& problem) {

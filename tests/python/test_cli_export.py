@@ -33,7 +33,7 @@ def test_the_file_passes_the_static_rules(exported):
 def test_the_file_needs_nothing_but_pytorch(exported):
     text = exported.read_text()
     imports = [n for n in ast.walk(ast.parse(text)) if isinstance(n, ast.Import | ast.ImportFrom)]
-    assert {ast.unparse(node).split()[1].split(".")[0] for node in imports} == {"torch"}
+    assert {ast.unparse(node).split()[1].split(".")[0] for node in imports} == {"os", "torch"}
     assert '#include "' not in text
 
 
@@ -93,6 +93,19 @@ def test_the_model_is_right_and_refuses_a_backward(exported, tmp_path, monkeypat
 
     model = runpy.run_path(str(exported))["ModelNew"](8, 3, 2).cuda()
     model.load_state_dict(UnfusedBlock(8, 3, 2).state_dict())
-    y = model(torch.randn(2, 8, 50, device="cuda"))
+    x = torch.randn(2, 8, 50, device="cuda")
     with pytest.raises(RuntimeError, match="forward kernels only"):
-        y.sum().backward()
+        model(x).sum().backward()
+
+    rounded = model(x)
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        exact = model(x)
+    assert not torch.equal(rounded, exact)
+    with torch.backends.cudnn.flags(enabled=False, allow_tf32=True):
+        assert torch.equal(model(x), exact)
+    monkeypatch.setenv("NVIDIA_TF32_OVERRIDE", "0")
+    assert torch.equal(model(x), exact)
+
+    model.norm.eps = 0
+    with pytest.raises(ValueError, match="positive eps"):
+        model(x)

@@ -1,4 +1,4 @@
-"""Hopper's 96-channel tiles. tests/cpp/plan_test.cpp checks that these shapes get them."""
+"""Hopper's 96-channel tiles. Other back ends run the same shapes."""
 
 import dataclasses
 import math
@@ -7,6 +7,7 @@ import pytest
 import torch
 from block_cases import TYPES, Case, check, type_name
 from block_models import make_pair
+from plans import steered
 
 each_16_bit_type = pytest.mark.parametrize("dtype", TYPES[1:], ids=type_name)
 
@@ -22,6 +23,13 @@ SHAPES = {
     "one step": (8, 300, 96, 6000, 1, 1),
     "fewest channels": (8, 300, 65, 6000, 2, 7),
 }
+
+
+@pytest.fixture(autouse=True)
+def _swapped(gpu_target, request):
+    is_hopper = request.node.callspec.params["gpu_target"] == "cuda_wgmma"
+    with steered("swapped=1" if is_hopper else ""):
+        yield
 
 
 def case_of(name, **options):
@@ -51,6 +59,15 @@ def test_shape(gpu_target, name, dtype):
 )
 def test_options(gpu_target, name, options):
     check(case_of(name, dtype=torch.bfloat16, **options), gpu_target)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gpu_target", ["cuda_wgmma"], indirect=True)
+@pytest.mark.parametrize("length", [369, 370, 371, 374, 375, 377, 497, 499])
+def test_rows_that_end_inside_an_overlap(gpu_target, length):
+    """Tiles of 184 positions share the next one's first few."""
+    with steered("swapped=1 overlaps=1", multiprocessors=3):
+        check(Case(4, 96, length, 5, 3, dtype=torch.bfloat16), gpu_target)
 
 
 @pytest.mark.memcheck

@@ -20,76 +20,6 @@ class Epilogue {
   static constexpr int side_count = Finisher::side_count;
   static constexpr int stashed_side = side_count - 1;
 
- public:
-  __device__ Epilogue(const ConvParams<Finisher>& params, const ConvWork& work,
-                      SharedAddress buffer)
-      : finisher_(params.finisher),
-        alignment_(params.alignment),
-        slice_pitches_(params.slice_pitches),
-        work_(work),
-        buffer_(buffer, work.plan.buffer_pieces),
-        // The shuffle keeps the index in a register: reading it anew is slow.
-        lane_(__shfl_sync(all_lanes, lane_index(), lane_index())) {}
-
-  /// Calls `start` and `end` for each turn of a patch. A round is a few turns, and one slice of
-  /// the held patch, whose loads they give time to land.
-  template <class Start, class End>
-  __device__ void accompany(const Patch& patch, Start start, End end) {
-    int turns_left = work_.plan.turns;
-    coming_ = patch;
-    unsigned round = 0;
-    Loads loads{};
-#pragma unroll 1
-    for (; next_ < slices() && turns_left > 0; turns_left -= work_.turns_per_slice) {
-      request(loads, 0);
-      Results results;
-      if constexpr (fetches_early) results = fetch(0);
-#pragma unroll 1
-      for (int turns = work_.turns_per_slice;; end()) {
-        start();
-        if (--turns == 0) break;
-      }
-      finish(loads, fetches_early ? &results : nullptr);
-      stash(round++);
-      end();
-    }
-#pragma unroll 1
-    for (; turns_left > 0; --turns_left) {
-      start();
-      stash(round++);
-      end();
-    }
-    hurry<1>(slices());
-  }
-
-  /// Takes the results of the patch that was accompanied last. If the buffer holds half,
-  /// the first half leaves at once.
-  template <class Sums>
-  __device__ void take(const Sums& sums) {
-    held_ = coming_;
-    next_ = 0;
-    locate();
-    next_ = held_.reach == 0 ? Buffer::slices : 0;
-    buffer_.template store<0, Buffer::pieces / 2, !is_aligned>(sums, lane_);
-    if (!buffer_.holds_all())
-      hurry<std::min(Buffer::pieces, most_loads)>(std::min(slices(), unsigned{Buffer::pieces}));
-    buffer_.template store<Buffer::pieces / 2, Buffer::pieces, !is_aligned>(sums, lane_);
-  }
-
-  /// For results that are already in the buffer. Two batches of loads are faster than one.
-  __device__ void finish_at_once(const Patch& patch) {
-    held_ = patch;
-    next_ = 0;
-    locate();
-    hurry<Buffer::slices / 2>(slices());
-  }
-
-  __device__ void end() {
-    ptx::await_copies<0>();
-    hurry<most_loads>(slices());
-  }
-
- private:
   using Place = Slice<T, Groups, Columns, is_aligned>;
 
   /// Through a run of slices a lane's rows are equally aligned, so its share stays the same.
@@ -108,6 +38,7 @@ class Epilogue {
       fetches_early || (is_aligned && (side_count == 1 || !is_tight)) ? lines : 1;
   static constexpr bool stashes_edges = !is_aligned && sizeof(T) == 4;
 
+ public:
   /// What a lane loads for a slice. An absent side stays zeros.
   struct Loads {
     typename Finisher::Row row;
@@ -120,6 +51,79 @@ class Epilogue {
     std::uint32_t overhangs[batch];  // The next word, of 16-bit chunks that start inside one.
   };
 
+  __device__ Epilogue(const ConvParams<Finisher>& params, const ConvWork& work,
+                      SharedAddress buffer)
+      : finisher_(params.finisher),
+        alignment_(params.alignment),
+        slice_pitches_(params.slice_pitches),
+        work_(work),
+        buffer_(buffer, work.plan.buffer_pieces),
+        // The shuffle keeps the index in a register: reading it anew is slow.
+        lane_(__shfl_sync(all_lanes, lane_index(), lane_index())) {}
+
+  __device__ bool has_slices() const { return next_ < slices(); }
+
+  /// Starts the loads for the held patch's next slice. `finish_slice` takes both results.
+  __device__ Results request_slice(Loads& loads) const {
+    request(loads, 0);
+    if constexpr (fetches_early) {
+      return fetch(0);
+    } else {
+      return {};
+    }
+  }
+  __device__ void finish_slice(Loads& loads, const Results& results) {
+    finish(loads, fetches_early ? &results : nullptr);
+  }
+  __device__ void finish_remaining_slices() { finish_up_to<1>(slices()); }
+
+  /// Copies one side of a slice of the coming patch, in place of the held patch's. Call it for each
+  /// slice in turn, once the held one is finished.
+  __device__ void stash(const Patch& coming, unsigned slice) const {
+    if (!stashes() || slice >= Buffer::slices) return;
+    const Place place{coming, slice, lane_};
+    const std::uintptr_t start = place.start_in(finisher_.sides[stashed_side], work_);
+    const Share share = place.share_from(start, work_);
+    const std::uintptr_t from = ptx::opaque(start + share.first_chunk());
+    const bool exists = place.exists();
+#pragma unroll
+    for (int i = 0; i < lines; ++i) {
+      ptx::copy_async_if(exists & share.has_chunk(i), buffer_.stashed_chunk(slice, lane_, i),
+                         lines_after(from, i));
+    }
+    if (stashes_edges && exists && share.has_edge(0))
+      ptx::copy_word_async(buffer_.stashed_word(slice, lane_), from + share.edge(0));
+    ptx::commit_copies();
+  }
+
+  /// Takes a patch's results into the buffer. If that holds half, the first half leaves at once.
+  template <class Sums>
+  __device__ void hold(const Patch& patch, const Sums& sums) {
+    held_ = patch;
+    next_ = 0;
+    locate();
+    next_ = held_.reach == 0 ? Buffer::slices : 0;
+    buffer_.template store<0, Buffer::pieces / 2, !is_aligned>(sums, lane_);
+    if (!buffer_.holds_all())
+      finish_up_to<std::min(Buffer::pieces, most_loads)>(
+          std::min(slices(), unsigned{Buffer::pieces}));
+    buffer_.template store<Buffer::pieces / 2, Buffer::pieces, !is_aligned>(sums, lane_);
+  }
+
+  /// For results that are already in the buffer. Two batches of loads are faster than one.
+  __device__ void finish_at_once(const Patch& patch) {
+    held_ = patch;
+    next_ = 0;
+    locate();
+    finish_up_to<Buffer::slices / 2>(slices());
+  }
+
+  __device__ void finish_last_patch() {
+    ptx::await_copies<0>();
+    finish_up_to<most_loads>(slices());
+  }
+
+ private:
   __device__ static std::uintptr_t lines_after(std::uintptr_t chunk, int count) {
     return chunk + std::int64_t{count} * plan::line_bytes;
   }
@@ -261,7 +265,7 @@ class Epilogue {
 
   /// Finishes slices without a pause up to `end`, loading for `Batch` at once.
   template <int Batch>
-  __device__ void hurry(unsigned end) {
+  __device__ void finish_up_to(unsigned end) {
 #pragma unroll 1
     while (next_ < end) {
       unsigned count = Batch == 1 ? 1 : min(end - next_, Batch - next_ % Batch);
@@ -275,25 +279,6 @@ class Epilogue {
         for (int i = 1; i < Batch; ++i) loads[i - 1] = loads[i];
       }
     }
-  }
-
-  /// Copies one side of a slice of the coming patch, in place of the held patch's. Call it for each
-  /// slice in turn, once the held one is finished.
-  __device__ void stash(unsigned slice) const {
-    if (!stashes() || slice >= Buffer::slices) return;
-    const Place place{coming_, slice, lane_};
-    const std::uintptr_t start = place.start_in(finisher_.sides[stashed_side], work_);
-    const Share share = place.share_from(start, work_);
-    const std::uintptr_t from = ptx::opaque(start + share.first_chunk());
-    const bool exists = place.exists();
-#pragma unroll
-    for (int i = 0; i < lines; ++i) {
-      ptx::copy_async_if(exists & share.has_chunk(i), buffer_.stashed_chunk(slice, lane_, i),
-                         lines_after(from, i));
-    }
-    if (stashes_edges && exists && share.has_edge(0))
-      ptx::copy_word_async(buffer_.stashed_word(slice, lane_), from + share.edge(0));
-    ptx::commit_copies();
   }
 
   __device__ void unstash(Loads& loads, unsigned slice) const {
@@ -332,7 +317,6 @@ class Epilogue {
   const ConvWork& work_;
   Buffer buffer_;
   unsigned lane_;
-  Patch coming_{};
   Patch held_{};
   unsigned next_ = Buffer::slices;
   Share share_{0, 0, false, 0};

@@ -45,17 +45,17 @@ void launch_conv(const ConvOperands& operands, plan::ConvPlan plan, const Finish
   const ConvWork work(operands, plan);
   const ConvParams<Finisher> params{
       work,
-      plan.compact ? ConvWork(operands, plan::fallback_plan(shape, machine, plan)) : work,
+      plan.compact ? ConvWork(operands, plan::native_plan(shape, machine, plan)) : work,
       finisher,
       alignment,
       {finisher, plan.channel_step, element_bytes<T>}};
   const Grid grid{plan.blocks, ring_threads,
-                  std::max(plan.shared_bytes, params.fallback.plan.shared_bytes)};
+                  std::max(plan.shared_bytes, params.native.plan.shared_bytes)};
   with_conv_form<Arch, T, Finisher>(shape, plan, [&]<class Form>(Form) {
     if constexpr (can_compact<Arch, T, Form, Finisher>) {
       if (plan.compact)
-        launch_prepare_compact<Arch>({work, params.fallback, operands.compact.output_units},
-                                     machine, context);
+        launch_prepare_compact<Arch>({work, params.native, operands.compact.output_units}, machine,
+                                     context);
     }
     if (!plan.self_prepared && !plan.compact)
       launch_prepare<Arch, T, Form::split, transposes_weights<Arch, T, Finisher>>(work, machine,

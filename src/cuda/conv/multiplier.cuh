@@ -1,8 +1,7 @@
 // A convolution worker's way through the ring: it takes turns at multiplying each stage's steps.
 #pragma once
 
-#include "cuda/conv/work.cuh"
-#include "cuda/core/ring.cuh"
+#include "cuda/conv/shared_memory.cuh"
 
 namespace atrous::cuda {
 
@@ -25,12 +24,10 @@ class StageMultiplier {
   __device__ StageMultiplier(const ConvWork& work, Ring ring, const Worker<Engine>& worker)
       : work_(work), ring_(ring), worker_(worker.index) {
     const plan::ConvPlan& plan = work.plan;
-    first_input_ = Engine::input_operand(ring.data() + plan::plane_lead_bytes +
-                                             worker.column * plan.worker_length * plan::chunk_bytes,
-                                         plan.plane_bytes);
+    first_input_ = Engine::input_operand(
+        slot_plane(ring, plan, 0).from_row(worker.column * plan.worker_length), plan.plane_bytes);
     first_weights_ =
-        Engine::weights_operand((plan.resident ? ring.end() : ring.data()) + plan.weights_offset +
-                                    worker.row * Engine::rows * plan::chunk_bytes,
+        Engine::weights_operand(stage_weights(ring, plan, 0).from_chunk(worker.row * Engine::rows),
                                 plan.weight_plane_chunks * plan::chunk_bytes);
     open_stage();
   }

@@ -17,7 +17,8 @@ struct Patch {
 };
 
 /// The code that an epilogue has. The first two are much shorter, and need a Finisher that
-/// `is_plain` and sides that match.
+/// `is_plain` and sides that match. Length counts: a consumer warp runs an instruction only about
+/// every 4.5 cycles.
 enum class Route : std::uint8_t { aligned, ragged, general };
 
 /// How the rows of a Finisher's tensors meet 16-byte boundaries.

@@ -15,6 +15,9 @@ class ResultBuffer {
   static constexpr int pieces = Groups * row_pieces;
   static constexpr int slices = 2 * pieces;
   static constexpr int lines = piece_bytes / plan::line_bytes;
+  static_assert(row_pieces * piece_bytes == Columns * element_bytes<T>);
+  static_assert(lines * plan::line_bytes == piece_bytes, "eight lanes finish a line at a time");
+  static_assert((pieces & (pieces - 1)) == 0 || (pieces == 3 && sizeof(T) == 2), "see row_of");
 
   /// It has room for all pieces, or for half of those of fp32.
   __device__ ResultBuffer(SharedAddress base, int held_pieces)

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "cuda/conv/epilogue.cuh"
+#include "cuda/conv/shared_memory.cuh"
 
 namespace atrous::cuda {
 
@@ -41,6 +42,7 @@ class ColumnBiases {
 
  private:
   static constexpr int loads = plan::swapped_channels / 32;
+  static_assert(32 * loads == plan::swapped_channels);
   float biases_[8 * loads]{};
 };
 
@@ -49,17 +51,16 @@ class ColumnBiases {
 template <class Arch, class Engine, class Sums>
 __device__ void multiply_swapped_tile(const ConvWork& work, Ring& ring, int worker, Sums& sums) {
   const plan::ConvPlan& plan = work.plan;
-  const auto weights_after = [&](SharedAddress base) {
-    return Engine::weights_operand(base + plan.weights_offset,
-                                   plan::swapped_channels * plan::chunk_bytes);
+  const auto operand_of = [](PackedWeights weights) {
+    return Engine::weights_operand(weights, plan::swapped_channels * plan::chunk_bytes);
   };
-  unsigned weights = weights_after(ring.end());
+  unsigned weights = operand_of(resident_weights(ring, plan));
   Ring previous = ring;
   Arch::await_turn(worker);
 #pragma unroll 1
   for (int stages = work.stages; stages > 0; --stages) {
-    unsigned input = Engine::input_operand(ring.data() + plan::plane_lead_bytes, plan.plane_bytes);
-    if (!plan.resident) weights = weights_after(ring.data());
+    unsigned input = Engine::input_operand(slot_plane(ring, plan, 0), plan.plane_bytes);
+    if (!plan.resident) weights = operand_of(slot_weights(ring, plan));
     ring.await_full();
 #pragma unroll 1
     for (int step = 0; step < plan.steps; ++step) {
@@ -98,13 +99,16 @@ __device__ void hand_over_swapped(const float (&sums)[Fragments][Count], SharedA
 }
 
 template <class Arch, class T, Route Way, class Finisher>
-__device__ __forceinline__ void consume_swapped_stages(const ConvParams<Finisher>& params,
-                                                       const ConvWork& work, Ring ring) {
+__device__ __forceinline__ void multiply_and_finish_swapped(const ConvParams<Finisher>& params,
+                                                            const ConvWork& work, Ring ring) {
   using Engine = typename Arch::template SwappedEngine<T>;
+  static_assert(sizeof(T) == 2, "only 16-bit results can be stored transposed");
+  static_assert(plan::swapped_warp_rows * Engine::warps == plan::swapped_channels &&
+                plan::swapped_warp_rows % 8 == 0);
   const plan::ConvPlan& plan = work.plan;
   const int worker = warp_index() / Engine::warps;
   const int warp = warp_index() % Engine::warps;
-  const SharedAddress buffers = ring.end() + worker * Engine::warps * plan.buffer_bytes;
+  const SharedAddress buffers = result_buffer_of(ring, plan, worker * Engine::warps);
   Epilogue<Arch, T, plan::swapped_warp_rows / 8, plan::swapped_positions, Way, Finisher> epilogue(
       params, work, buffers + warp * plan.buffer_bytes);
 

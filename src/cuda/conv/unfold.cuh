@@ -1,4 +1,5 @@
-// Undoes the folding of two taps into one matrix instruction. See plan/conv_plan.hpp.
+// Undoes the folding of two taps into one matrix instruction. See plan/conv_plan.hpp. It uses
+// shuffles, as wgmma leaves little of shared memory's bandwidth.
 #pragma once
 
 #include "cuda/core/element.cuh"

@@ -11,6 +11,10 @@ namespace atrous::cuda {
 /// What a convolution kernel is compiled for.
 template <int Columns, bool Folded = false, bool Split = false, bool Swapped = false>
 struct ConvForm {
+  static_assert(Columns % 32 == 0, "results are stored four blocks of 8 columns at a time");
+  static_assert(!Folded || Columns > plan::max_folded_dilation + 8, "some columns must remain");
+  static_assert(Folded + Split + Swapped <= 1);
+
   static constexpr int columns = Columns;
   static constexpr bool folded = Folded;
   static constexpr bool split = Split;
@@ -23,10 +27,15 @@ template <class Arch, class T, class Finisher>
 inline constexpr bool transposes_weights =
     plan::has_transposed_weights(Arch::is_hopper, element_bytes<T>, Finisher::is_gradient);
 
-/// See plan::PlaneOrder. Producers with the fewest registers are faster without that code.
+template <class Arch, class T, class Form, class Finisher>
+inline constexpr bool can_compact =
+    Arch::is_hopper && std::is_same_v<T, float> && !Form::split && !Finisher::is_gradient &&
+    Form::columns >= plan::min_compact_columns;
+
+/// See plan::PlaneOrder. That code slows the producers with the fewest registers, or spills.
 constexpr bool stages_pairs(bool is_gradient, int columns) { return !is_gradient && columns < 256; }
 
-/// What a compact plan needs beyond its fallback's memory.
+/// What a compact plan needs beyond its native plan's memory.
 struct CompactBuffers {
   Words* packed_weights = nullptr;
   ChannelNorm* norm = nullptr;
@@ -164,8 +173,8 @@ struct ConvWork : Preparation {
 
 template <class Finisher>
 struct ConvParams {
-  ConvWork work;
-  ConvWork fallback;  // Equals `work`, unless that is compact.
+  ConvWork compact;  // Unused unless its plan is compact.
+  ConvWork native;   // With operands of the tensors' own type.
   Finisher finisher;
   Alignment alignment;
   SlicePitches<Finisher> slice_pitches;

@@ -17,6 +17,12 @@ using ptx::Words;
 inline constexpr unsigned all_lanes = 0xffffffffU;
 inline constexpr int consumer_threads = 32 * plan::consumer_warps;
 
+/// A block's numbered barriers. The last two come in pairs, one for each worker.
+inline constexpr int block_barrier = 0;
+inline constexpr int consumers_barrier = 1;
+inline constexpr int turn_barriers = 2;
+inline constexpr int worker_barriers = 4;
+
 template <class T>
 inline constexpr int element_bytes = sizeof(T);
 template <class T>
@@ -43,7 +49,7 @@ __device__ inline int warp_index() {
 }
 
 /// The sum over lanes whose indices differ only in the bits from `First` up to, not including,
-/// `End`.
+/// `End`. CUB's WarpReduce takes more instructions, and diverges on part of a warp.
 template <int First = 1, int End = 32, class Value>
 __device__ Value sum_over_lanes(Value value) {
 #pragma unroll

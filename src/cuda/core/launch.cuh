@@ -10,7 +10,7 @@
 #include <string>
 
 #include "atrous/context.hpp"
-#include "plan/machine.hpp"
+#include "plan/steering.hpp"
 
 namespace atrous::cuda {
 
@@ -39,8 +39,8 @@ plan::Machine current_machine(const Context& context) {
   if (context.shared_memory_limit != 0) {
     shared_bytes = std::min(shared_bytes, context.shared_memory_limit);
   }
-  return {Arch::is_hopper, device_attribute(cudaDevAttrMultiProcessorCount),
-          static_cast<int>(shared_bytes)};
+  return plan::steered({Arch::is_hopper, device_attribute(cudaDevAttrMultiProcessorCount),
+                        static_cast<int>(shared_bytes)});
 }
 
 struct Grid {

@@ -9,6 +9,9 @@ inline constexpr int ring_threads = 32 * (plan::consumer_warps + plan::producer_
 
 /// A warp's place in the ring. Shared memory holds the barriers, the slots, then anything else.
 class Ring {
+  static_assert(8 * (2 * plan::max_slots + 1) <= plan::barrier_bytes);
+  static_assert(plan::barrier_bytes % plan::line_bytes == 0, "raw data keeps its cache lines");
+
  public:
   __device__ Ring(int slots, int slot_bytes) : slots_(slots), slot_bytes_(slot_bytes) {
     extern __shared__ __align__(128) std::byte shared[];
@@ -24,14 +27,14 @@ class Ring {
       if (slot == 0) ptx::barrier_init(prepared_barrier(), plan::consumer_warps);
       ptx::fence_async_proxy();
     }
-    ptx::sync_threads(0, ring_threads);
+    ptx::sync_threads(block_barrier, ring_threads);
   }
 
   /// Called by the whole block when done. Returns whether all succeeded, and if not, makes way for
   /// another ring.
   __device__ bool conclude(bool has_succeeded) const {
     ptx::fence_async_proxy();
-    if (ptx::sync_and_agree(0, ring_threads, has_succeeded)) return true;
+    if (ptx::sync_and_agree(block_barrier, ring_threads, has_succeeded)) return true;
     if (const int slot = static_cast<int>(threadIdx.x); slot < slots_) {
       ptx::barrier_retire(full_barrier(slot));
       ptx::barrier_retire(empty_barrier(slot));

@@ -87,6 +87,7 @@ __device__ double2 sum_over_block(double2 value) {
 
 template <class T>
 __device__ void add_segment(const T* row, const Segment<T>& segment, double2& total) {
+  // Streaming loads are faster here, probably as a convolution's results still fill the L2 cache.
   Words chunks[statistics_lane_chunks];
 #pragma unroll
   for (int i = 0; i < statistics_lane_chunks; ++i) {

@@ -1,4 +1,6 @@
 // Barriers, fences and the ordering of kernels. Shared memory goes by 32-bit address throughout.
+// CUDA 12.4's cuda::ptx has only mbarrier's arrivals and waits, and its wait changes the kernels'
+// machine code.
 #pragma once
 
 #include <cstdint>

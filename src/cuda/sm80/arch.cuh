@@ -1,7 +1,7 @@
 // What the shared kernels use from compute capability 8.0 on: mma.sync and cp.async.
 #pragma once
 
-#include "cuda/core/element.cuh"
+#include "cuda/core/tiles.cuh"
 
 namespace atrous::cuda::sm80 {
 
@@ -64,12 +64,12 @@ struct Arch {
 
     /// An operand is the address that this lane reads. Adding `row_step` moves it on by a chunk.
     static constexpr int row_step = plan::chunk_bytes;
-    __device__ static unsigned weights_operand(SharedAddress address, int plane_bytes) {
+    __device__ static unsigned weights_operand(PackedWeights weights, int plane_bytes) {
       const unsigned lane = lane_index();
-      return address + lane % 16 * plan::chunk_bytes + lane / 16 * plane_bytes;
+      return weights.start + lane % 16 * plan::chunk_bytes + lane / 16 * plane_bytes;
     }
-    __device__ static unsigned input_operand(SharedAddress address, int plane_bytes) {
-      return lane_columns(lane_index(), address, plane_bytes, 8 * plan::chunk_bytes);
+    __device__ static unsigned input_operand(Plane plane, int plane_bytes) {
+      return lane_columns(lane_index(), plane.start, plane_bytes, 8 * plan::chunk_bytes);
     }
 
     template <bool Narrow>
@@ -87,11 +87,11 @@ struct Arch {
   struct GradientEngine : Waits {
     template <int Fragments, int Count>
     __device__ static void multiply(float (&sums)[Fragments][Count],
-                                    const Words (&activations)[Fragments], SharedAddress bands,
+                                    const Words (&activations)[Fragments], Band bands,
                                     int band_bytes) {
-      multiply_fragments<T>(sums, activations,
-                            lane_columns(lane_index(), bands, plan::band_offset(0, 1), band_bytes),
-                            band_bytes);
+      multiply_fragments<T>(
+          sums, activations,
+          lane_columns(lane_index(), bands.start, plan::band_offset(0, 1), band_bytes), band_bytes);
     }
   };
 };

@@ -1,8 +1,9 @@
 // What the shared kernels use on Hopper: wgmma, the copy engine and uneven register budgets.
 #pragma once
 
-#include "cuda/core/element.cuh"
+#include "cuda/core/tiles.cuh"
 #include "cuda/ptx/wgmma.cuh"
+#include "plan/conv_plan.hpp"
 
 namespace atrous::cuda::sm90 {
 
@@ -11,6 +12,8 @@ struct Arch {
 
   template <int ConsumerRegisters>
   __device__ static void become_consumer() {
+    static_assert(ConsumerRegisters % 8 == 0 && 256 - ConsumerRegisters >= 24,
+                  "setmaxnreg's range");
     ptx::grow_registers<ConsumerRegisters>();
   }
   template <int ConsumerRegisters>
@@ -24,13 +27,15 @@ struct Arch {
   }
 
   /// Left alone, the two warpgroups fall into step, and the tensor cores idle while both finish.
-  __device__ static void await_turn(int worker) { ptx::sync_threads(2 + worker, consumer_threads); }
+  __device__ static void await_turn(int worker) {
+    ptx::sync_threads(turn_barriers + worker, consumer_threads);
+  }
   __device__ static void end_turn_if(bool condition, int worker) {
-    ptx::arrive_threads_if(condition, 3 - worker, consumer_threads);
+    ptx::arrive_threads_if(condition, turn_barriers + 1 - worker, consumer_threads);
   }
   __device__ static void begin_turns(int warp) { end_turn_if(warp >= 4, 1); }
   __device__ static void sync_worker(int worker) {
-    ptx::sync_threads(4 + worker, consumer_threads / 2);
+    ptx::sync_threads(worker_barriers + worker, consumer_threads / 2);
   }
 
   struct Waits {
@@ -44,14 +49,15 @@ struct Arch {
     }
   };
 
+  /// Loading the weights into registers first would be 9% slower.
   struct SharedOperands {
     /// An operand is half of a descriptor. Adding `row_step` moves it on by a chunk.
     static constexpr int row_step = 1;
-    __device__ static unsigned weights_operand(SharedAddress address, int plane_bytes) {
-      return ptx::matrix_start(address, plane_bytes);
+    __device__ static unsigned weights_operand(PackedWeights weights, int plane_bytes) {
+      return ptx::matrix_start(weights.start, plane_bytes);
     }
-    __device__ static unsigned input_operand(SharedAddress address, int plane_bytes) {
-      return weights_operand(address, plane_bytes);
+    __device__ static unsigned input_operand(Plane plane, int plane_bytes) {
+      return ptx::matrix_start(plane.start, plane_bytes);
     }
   };
 
@@ -61,8 +67,8 @@ struct Arch {
     static constexpr int warps = 4;
     static constexpr int rows = 64;
     static constexpr int fragments = 1;
-    /// No one instruction may need more registers than the block starts with, so 256 columns take
-    /// two. A narrow tile needs only the first.
+    /// No one instruction may need more registers than the block starts with, whatever
+    /// setmaxnreg gives later, so 256 columns take two. A narrow tile needs only the first.
     static constexpr int narrow_columns = Columns == 256 ? 128 : 0;
 
     template <bool Narrow>
@@ -85,6 +91,7 @@ struct Arch {
   struct SwappedEngine : Waits, SharedOperands {
     static constexpr int warps = 4;
     static constexpr int fragments = plan::swapped_positions / 64;
+    static_assert(64 * fragments == plan::swapped_positions);
 
     __device__ static void multiply(float (&sums)[fragments][plan::swapped_channels / 2],
                                     unsigned input, unsigned weights) {
@@ -103,10 +110,10 @@ struct Arch {
   struct GradientEngine : Waits {
     template <int Fragments, int Count>
     __device__ static void multiply(float (&sums)[Fragments][Count],
-                                    const Words (&activations)[Fragments], SharedAddress bands,
+                                    const Words (&activations)[Fragments], Band bands,
                                     int band_bytes) {
-      const std::uint64_t dy =
-          ptx::matrix_descriptor(ptx::matrix_start(bands, plan::band_offset(0, 1)), band_bytes);
+      const std::uint64_t dy = ptx::matrix_descriptor(
+          ptx::matrix_start(bands.start, plan::band_offset(0, 1)), band_bytes);
       ptx::wgmma_fence();
 #pragma unroll
       for (int f = 0; f < Fragments; ++f) ptx::wgmma<T>(sums[f], activations[f].at, dy);

@@ -7,8 +7,8 @@
 namespace atrous::cuda {
 
 template <class T>
-__device__ void request_band(const Window<T>& window, int first_channel, SharedAddress band) {
-  window.template request<plan::band_channels>({first_channel}, band);
+__device__ void request_band(const Window<T>& window, int first_channel, Band band) {
+  window.template request<plan::band_channels>({first_channel}, band.start);
 }
 
 template <class T>
@@ -23,8 +23,8 @@ __device__ void keep_first(Words& chunk, int count) {
 /// Zeros follow the window's end, up to a multiple of 8 chunks. The whole warp's copies must have
 /// landed. If asked to, returns a quarter of the sum of channel `lane % 8`.
 template <class T, bool Split>
-__device__ float finish_band(const Window<T>& window, int first_channel, Part part, bool wants_sum,
-                             SharedAddress band) {
+__device__ float stage_band(const Window<T>& window, int first_channel, Part part, bool wants_sum,
+                            Band band) {
   if (window.is_empty(first_channel)) return 0;  // No result is kept from these columns.
   constexpr int width = chunk_elements<T>;
   const int channel = lane_index() % 8;
@@ -33,25 +33,26 @@ __device__ float finish_band(const Window<T>& window, int first_channel, Part pa
   const bool is_aligned = window.has_one_shift({first_channel}) && shift == 0;
 
   Words raw[2][2];  // Two chunks, each with the one that follows it.
-  const auto read = [&](SharedAddress group) {
+  const auto read = [&](Band group) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (i >= 2 && is_aligned) break;
-      raw[i % 2][i / 2] = ptx::load_shared_chunk(
-          group + window.raw_offset({first_channel}, channel, lane_chunk + i % 2 * 4 + i / 2));
+      raw[i % 2][i / 2] =
+          ptx::load_shared_chunk(group.start + window.raw_offset({first_channel}, channel,
+                                                                 lane_chunk + i % 2 * 4 + i / 2));
     }
   };
   read(band);
   float sum = 0;
 #pragma unroll 1
-  for (int left = window.end; left > 0; left -= 8 * width, band += plan::band_offset(0, 8)) {
+  for (int left = window.end; left > 0; left -= 8 * width, band = band.from_chunk(8)) {
     Words chunks[2] = {raw[0][0], raw[1][0]};
     if (!is_aligned) {
 #pragma unroll
       for (int i = 0; i < 2; ++i)
         chunks[i] = shift_chunk<T>(raw[i][0], raw[i][1], shift * element_bytes<T>);
     }
-    if (left > 8 * width) read(band + plan::band_offset(0, 8));
+    if (left > 8 * width) read(band.from_chunk(8));
     if (left < 8 * width) {
 #pragma unroll
       for (int i = 0; i < 2; ++i) keep_first<T>(chunks[i], left - (lane_chunk + 4 * i) * width);
@@ -69,7 +70,7 @@ __device__ float finish_band(const Window<T>& window, int first_channel, Part pa
         chunks[i] = make_chunk<T>(
             [&](int e) { return tf32_operand<Split>(element_of<T>(chunks[i], e), part); });
       }
-      ptx::store_shared_chunk(band + plan::band_offset(channel, lane_chunk + 4 * i), chunks[i]);
+      ptx::store_shared_chunk(band.chunk(channel, lane_chunk + 4 * i), chunks[i]);
     }
   }
   return sum;

@@ -15,13 +15,13 @@ class CompactTransposer {
     Words halves[2];
   };
 
-  __device__ CompactTransposer(const Window<float>& window, Channels channels, SharedAddress plane,
+  __device__ CompactTransposer(const Window<float>& window, Channels channels, Plane plane,
                                const Normalizer<float>& normalize)
       : normalize_(normalize) {
     const int lane = lane_index();
 #pragma unroll
     for (int half = 0; half < 2; ++half)
-      read_[half] = window.raw_offset(channels, lane % 8, 4 * half + lane / 8) - plane;
+      read_[half] = window.raw_offset(channels, lane % 8, 4 * half + lane / 8) - plane.start;
     if constexpr (AsMatrices) {
       reach_ = window.shift(channels.first);
       write_ = (lane / 8 * 8 + lane % 8 / 2 + lane % 2 * 4 - reach_) * plan::chunk_bytes;
@@ -67,8 +67,7 @@ class CompactTransposer {
 /// Whether each channel is all zeros, or has a value that dwarfs fp16's finest step. Four lanes
 /// read a channel.
 __device__ inline bool is_clear_of_underflow(const Window<float>& window, Channels channels,
-                                             SharedAddress plane,
-                                             const Normalizer<float>& normalize) {
+                                             Plane plane, const Normalizer<float>& normalize) {
   constexpr unsigned all_channels = 0x11111111U;
   const auto channels_with = [](bool condition) {
     const unsigned lanes = __ballot_sync(all_lanes, condition);
@@ -83,15 +82,15 @@ __device__ inline bool is_clear_of_underflow(const Window<float>& window, Channe
 
   // The first values nearly always tell.
   const int place = min(begin + lane_index() % 4, last);
-  const std::uint32_t first =
-      ptx::load_shared<4>(plane + window.raw_offset(channels, index, place >> 2) + (place & 3) * 4);
+  const std::uint32_t first = ptx::load_shared<4>(
+      plane.start + window.raw_offset(channels, index, place >> 2) + (place & 3) * 4);
   float peak = is_dead ? least_compact_peak : magnitude(first);
   if (channels_with(peak >= least_compact_peak) == all_channels) return true;
 
 #pragma unroll 2
   for (int done = 0; done < window.end - window.begin; done += 16) {
     const int chunk = min(((begin + done) >> 2) + 1 + lane_index() % 4, last >> 2);
-    const Words x = ptx::load_shared_chunk(plane + window.raw_offset(channels, index, chunk));
+    const Words x = ptx::load_shared_chunk(plane.start + window.raw_offset(channels, index, chunk));
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       if (4 * chunk + i >= begin && 4 * chunk + i <= last) peak = fmaxf(peak, magnitude(x.at[i]));
@@ -101,9 +100,9 @@ __device__ inline bool is_clear_of_underflow(const Window<float>& window, Channe
 }
 
 /// Moves `rows` rows, and perhaps a few more, `distance` rows towards the plane's start.
-__device__ inline void slide_plane(SharedAddress plane, int distance, int rows) {
+__device__ inline void slide_plane(Plane plane, int distance, int rows) {
   constexpr int blocks = plan::slide_rows / plan::block_rows;
-  SharedAddress to = plane + lane_index() * plan::chunk_bytes;
+  SharedAddress to = plane.row(lane_index());
 #pragma unroll 1
   for (; rows > 0; rows -= plan::slide_rows, to += blocks * plan::block_bytes) {
     Words chunks[blocks];
@@ -117,10 +116,9 @@ __device__ inline void slide_plane(SharedAddress plane, int distance, int rows) 
   __syncwarp();
 }
 
-/// As `finish_plane`. Returns false if fp16 is too coarse for the values.
-__device__ inline bool finish_compact_plane(const Window<float>& window, const Prologue& prologue,
-                                            Channels channels, SharedAddress plane,
-                                            SharedAddress norms) {
+/// As `stage_plane`. Returns false if fp16 is too coarse for the values.
+__device__ inline bool stage_compact_plane(const Window<float>& window, const Prologue& prologue,
+                                           Channels channels, Plane plane, NormTable norms) {
   if (window.is_empty(channels.first)) {
     zero_rows(plane, 0, window.rows);
     return true;

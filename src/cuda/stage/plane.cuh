@@ -13,20 +13,15 @@ struct Prologue {
 };
 
 template <class T, class Operand = T>
-__device__ void request_plane(const Window<T>& window, Channels channels, SharedAddress plane) {
-  window.template request<chunk_elements<Operand>>(channels, plane);
-}
-
-/// A plane's norms can travel in its lead, which is not written until they have been read.
-__device__ inline SharedAddress lead_of(SharedAddress plane) {
-  return plane - plan::plane_lead_bytes;
+__device__ void request_plane(const Window<T>& window, Channels channels, Plane plane) {
+  window.template request<chunk_elements<Operand>>(channels, plane.start);
 }
 
 template <class Operand>
 __device__ void request_norms(const Prologue& prologue, Channels channels, int channel_count,
-                              SharedAddress plane) {
+                              NormTable norms) {
   if (lane_index() >= chunk_elements<Operand>) return;
-  const SharedAddress to = lead_of(plane) + lane_index() * plan::chunk_bytes;
+  const SharedAddress to = norms.at(lane_index());
   const int channel = channels.at(lane_index());
   if (prologue.norm != nullptr && channel < channel_count) {
     ptx::copy_async(to, prologue.norm + channel);
@@ -64,10 +59,10 @@ __device__ void transpose_blocks(const Transposer& transposer, SharedAddress at,
 
 template <class T, class Transposer>
 __device__ void transpose_plane(const Transposer& transposer, const Window<T>& window,
-                                const Prologue& prologue, SharedAddress plane) {
+                                const Prologue& prologue, Plane plane) {
   const int begin = window.begin >> 6 << 1;  // Even, as a raw group may span two blocks.
   const int blocks = ((window.end + transposer.reach() + 31) >> 5) - begin;
-  const SharedAddress first = plane + begin * plan::block_bytes;
+  const SharedAddress first = plane.block(begin);
   const Activation activation = prologue.activation;
   const auto transpose = [&](auto function) {
     transpose_blocks(transposer, first, blocks, function);
@@ -82,16 +77,16 @@ __device__ void transpose_plane(const Transposer& transposer, const Window<T>& w
   }
 }
 
-__device__ inline void zero_rows(SharedAddress plane, int begin, int end) {
+__device__ inline void zero_rows(Plane plane, int begin, int end) {
 #pragma unroll 1
   for (int row = begin + lane_index(); row < end; row += 32) {
-    ptx::store_shared_chunk(plane + row * plan::chunk_bytes, {});
+    ptx::store_shared_chunk(plane.row(row), {});
   }
 }
 
 /// The padding comes after the activation.
 template <class T>
-__device__ void pad_plane(const Window<T>& window, SharedAddress plane) {
+__device__ void pad_plane(const Window<T>& window, Plane plane) {
   if (window.begin == 0 && window.end == window.rows) return;
   __syncwarp();
   zero_rows(plane, 0, window.begin);
@@ -100,9 +95,9 @@ __device__ void pad_plane(const Window<T>& window, SharedAddress plane) {
 
 /// The whole warp's copies must have landed. An fp32 plane can end up `skew` bytes early.
 template <class T, bool Split>
-__device__ void finish_plane(const Window<T>& window, const Prologue& prologue, Channels channels,
-                             Part part, SharedAddress plane, SharedAddress norms, int skew = 0) {
-  if (window.is_empty(channels.first)) return zero_rows(plane - skew, 0, window.rows);
+__device__ void stage_plane(const Window<T>& window, const Prologue& prologue, Channels channels,
+                            Part part, Plane plane, NormTable norms, int skew = 0) {
+  if (window.is_empty(channels.first)) return zero_rows(plane.moved_by(-skew), 0, window.rows);
   if constexpr (sizeof(T) == 4) {
     transpose_plane(WordTransposer<Split>(window, channels, norms, part, skew), window, prologue,
                     plane);
@@ -115,7 +110,7 @@ __device__ void finish_plane(const Window<T>& window, const Prologue& prologue, 
     transpose_plane(PositionPairTransposer<T, false>(window, channels, norms), window, prologue,
                     plane);
   }
-  pad_plane(window, plane - skew);
+  pad_plane(window, plane.moved_by(-skew));
 }
 
 }  // namespace atrous::cuda

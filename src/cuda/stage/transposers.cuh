@@ -5,9 +5,12 @@
 
 namespace atrous::cuda {
 
+static_assert(plan::block_rows == 32, "a block has a row for each lane");
+static_assert(plan::plane_lead_bytes >= 7 * plan::chunk_bytes, "stores start up to 7 rows early");
+
 template <class T>
-__device__ Normalizer<T> staged_norm(SharedAddress norms, int channel) {
-  return Normalizer<T>(ptx::load_shared_chunk(norms + channel * plan::chunk_bytes));
+__device__ Normalizer<T> staged_norm(NormTable norms, int channel) {
+  return Normalizer<T>(ptx::load_shared_chunk(norms.at(channel)));
 }
 
 /// In place of an activation's definition, where there is no norm either.
@@ -52,7 +55,7 @@ class MatrixReader {
 template <class T, bool AsMatrices>
 class PositionPairTransposer : public MatrixReader<false> {
  public:
-  __device__ PositionPairTransposer(const Window<T>& window, Channels channels, SharedAddress norms)
+  __device__ PositionPairTransposer(const Window<T>& window, Channels channels, NormTable norms)
       : MatrixReader(window, channels), normalize_(staged_norm<T>(norms, lane_index() / 4)) {
     const int channel = lane_index() / 4;
     if constexpr (AsMatrices) {
@@ -102,7 +105,7 @@ class PositionPairTransposer : public MatrixReader<false> {
 template <class T>
 class ChannelPairTransposer : public MatrixReader<true> {
  public:
-  __device__ ChannelPairTransposer(const Window<T>& window, Channels channels, SharedAddress norms)
+  __device__ ChannelPairTransposer(const Window<T>& window, Channels channels, NormTable norms)
       : MatrixReader(window, channels) {
     const int first = lane_index() % 4 * 2;
 #pragma unroll
@@ -136,7 +139,7 @@ class WordTransposer {
  public:
   static constexpr int batch = 4;
 
-  __device__ WordTransposer(const Window<float>& window, Channels channels, SharedAddress norms,
+  __device__ WordTransposer(const Window<float>& window, Channels channels, NormTable norms,
                             Part part, int skew)
       : part_(part), write_(lane_index() * plan::chunk_bytes - skew) {
 #pragma unroll

@@ -1,7 +1,7 @@
 // The first half of staging: raw, asynchronous copies of a window of positions.
 #pragma once
 
-#include "cuda/core/element.cuh"
+#include "cuda/core/tiles.cuh"
 #include "plan/machine.hpp"
 
 namespace atrous::cuda {

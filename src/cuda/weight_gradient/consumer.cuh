@@ -30,6 +30,16 @@ struct FragmentReader {
     }
   }
 
+  /// Zeroes a fragment from position `count` on.
+  __device__ static void keep_first(Words& fragment, int count) {
+    constexpr int per_word = 4 / element_bytes<T>;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int kept = count - (lane_index() % 4 * per_word + i / 2 * chunk_elements<T>);
+      fragment.at[i] &= kept >= per_word ? ~0U : kept > 0 ? 0xffffU : 0;
+    }
+  }
+
   /// The channel in this lane's upper or lower row. fp32 pairs neighbours, to read both at once.
   __device__ static int channel(int half) {
     return sizeof(T) == 4 ? lane_index() / 4 * 2 + half : lane_index() / 4 + 8 * half;
@@ -40,6 +50,8 @@ template <class Arch, class T, int Columns, int Fragments, bool Split>
 __device__ void consume_gradient_stages(const WeightGradientParams& params, Ring ring, int warp) {
   using Engine = typename Arch::template GradientEngine<T>;
   using Reader = FragmentReader<T>;
+  static_assert(Columns <= 2 * plan::producer_warps * plan::band_channels,
+                "a producer sums two bands");
   const plan::ConvShape& shape = params.shape;
   const plan::WeightGradientPlan& plan = params.plan;
   const GradientBlock block(params);
@@ -68,7 +80,7 @@ __device__ void consume_gradient_stages(const WeightGradientParams& params, Ring
   for (int index = 0; index < block.stages; ++index, ring.advance()) {
     const auto length = static_cast<int>(min(
         std::int64_t{plan.stage_length}, shape.out_length - block.stage_at<Split>(index).position));
-    const SharedAddress bands = ring.data() + plan.planes * plan.plane_bytes;
+    const Band bands = slot_band(ring, plan, 0);
     if constexpr (Split) zero(sums);
     const bool rides = has_rider && rider_item < params.end_rider_item;
     RiderItem rider;
@@ -76,8 +88,7 @@ __device__ void consume_gradient_stages(const WeightGradientParams& params, Ring
     ring.await_full();
     // Two sets of registers: one is read while the tensor cores use the other.
     Words activations[2][Fragments];
-#pragma unroll 1
-    for (int first = 0; first < length; first += 2 * Reader::positions) {
+    const auto multiply_from = [&](int first, bool passes_the_end) {
 #pragma unroll
       for (int set = 0; set < 2; ++set) {
         const int position = first + set * Reader::positions;
@@ -85,13 +96,17 @@ __device__ void consume_gradient_stages(const WeightGradientParams& params, Ring
         for (int f = 0; f < Fragments; ++f) {
           activations[set][f] =
               Reader::read(ring.data() + offsets[f] + position * plan::chunk_bytes);
+          // Past its end dy is zeros, but the early taps still see x, and 0 * NaN is NaN.
+          if (passes_the_end) Reader::keep_first(activations[set][f], length - position);
         }
-        Engine::multiply(sums, activations[set],
-                         bands + position * element_bytes<T> * plan::band_channels,
-                         plan.band_bytes);
+        Engine::multiply(sums, activations[set], bands.from_position<T>(position), plan.band_bytes);
         Engine::await_all_but_last();
       }
-    }
+    };
+    const int whole = length & -(2 * Reader::positions);
+#pragma unroll 1
+    for (int first = 0; first < whole; first += 2 * Reader::positions) multiply_from(first, false);
+    if (whole < length) multiply_from(whole, true);
     Engine::await_all(sums);
     ring.mark_empty();
     if constexpr (Split) add(sums, totals);

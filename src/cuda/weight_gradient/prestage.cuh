@@ -65,18 +65,19 @@ __global__ void __launch_bounds__(32 * prestage_warps, 4)
     const auto [plane, part] = params.plane_parts.divide(item);
     const Window<T> window(params.x, sample, std::int64_t{part} * chunks - params.pad_left, chunks);
     const Channels channels = window.channels_of(plane);
-    request_plane(window, channels, buffer);
-    request_norms<T>(params.prologue, channels, params.x.channels, buffer);
+    request_plane(window, channels, Plane{buffer});
+    request_norms<T>(params.prologue, channels, params.x.channels, Plane{buffer}.lead());
     land();
-    finish_plane<T, false>(window, params.prologue, channels, Part::whole, buffer, lead_of(buffer));
+    stage_plane<T, false>(window, params.prologue, channels, Part::whole, Plane{buffer},
+                          Plane{buffer}.lead());
     to = params.to.plane_at(sample, plane, std::int64_t{part} * chunks);
   } else {
     constexpr int length = chunks / plan::band_channels * chunk_elements<T>;
     const auto [band, part] = params.band_parts.divide(item - params.plane_items);
     const Window<T> window(params.dy, sample, std::int64_t{part} * length, length);
-    request_band(window, band * plan::band_channels, buffer);
+    request_band(window, band * plan::band_channels, Band{buffer});
     land();
-    finish_band<T, false>(window, band * plan::band_channels, Part::whole, false, buffer);
+    stage_band<T, false>(window, band * plan::band_channels, Part::whole, false, Band{buffer});
     to = params.to.band_at(sample, band, std::int64_t{part} * chunks);
   }
   __syncwarp();

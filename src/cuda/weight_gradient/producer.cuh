@@ -56,37 +56,35 @@ __device__ void produce_gradient_stages(const WeightGradientParams& params, Ring
 #pragma unroll 1
     for (int p = warp; p < plan.planes; p += plan::producer_warps) {
       on_plane(x, block.first_channel / chunk_elements<T> + p, stage.product,
-               slot.data() + plan::plane_lead_bytes + p * plan.plane_bytes);
+               slot_plane(slot, plan, p));
     }
     const Window<T> dy(params.dy, stage.sample, stage.position, plan.stage_length);
 #pragma unroll 1
     for (int b = first_band; b < bands; b += plan::producer_warps) {
       on_band(dy, block.first_column + b * plan::band_channels, stage.product,
-              slot.data() + plan.planes * plan.plane_bytes + b * plan.band_bytes);
+              slot_band(slot, plan, b));
     }
   };
 
   const auto request = [&](const Ring& slot, int index) {
     for_each_operand(
         slot, index,
-        [&](const Window<T>& x, int p, int, SharedAddress to) {
+        [&](const Window<T>& x, int p, int, Plane to) {
           request_plane(x, x.channels_of(p), to);
-          request_norms<T>(params.prologue, x.channels_of(p), shape.in_channels, to);
+          request_norms<T>(params.prologue, x.channels_of(p), shape.in_channels, to.lead());
         },
-        [](const Window<T>& dy, int channel, int, SharedAddress to) {
-          request_band(dy, channel, to);
-        });
+        [](const Window<T>& dy, int channel, int, Band to) { request_band(dy, channel, to); });
   };
   const auto finish = [&](const Ring& slot, int index) {
     for_each_operand(
         slot, index,
-        [&](const Window<T>& x, int p, int product, SharedAddress plane) {
-          finish_plane<T, Split>(x, params.prologue, x.channels_of(p), first_operand_part(product),
-                                 plane, lead_of(plane), plane_skew<T>(p));
+        [&](const Window<T>& x, int p, int product, Plane plane) {
+          stage_plane<T, Split>(x, params.prologue, x.channels_of(p), first_operand_part(product),
+                                plane, plane.lead(), plane_skew<T>(p));
         },
-        [&](const Window<T>& dy, int channel, int product, SharedAddress band) {
-          const float sum = finish_band<T, Split>(dy, channel, second_operand_part(product),
-                                                  sums_bias && product == 0, band);
+        [&](const Window<T>& dy, int channel, int product, Band band) {
+          const float sum = stage_band<T, Split>(dy, channel, second_operand_part(product),
+                                                 sums_bias && product == 0, band);
           const bool is_first = channel - block.first_column < 64;
           bias_sums[0] += is_first ? sum : 0;
           bias_sums[1] += is_first ? 0 : sum;
@@ -113,13 +111,13 @@ __device__ void copy_prestaged_stages(const WeightGradientParams& params, Ring r
     const std::int64_t row = position + std::int64_t{block.first_tap} * params.shape.dilation;
     for (int p = warp; p < plan.planes; p += plan::producer_warps) {
       Arch::request_packed(
-          slot.data() + plan::plane_lead_bytes + p * plan.plane_bytes - plane_skew<T>(p),
+          slot_plane(slot, plan, p).start - plane_skew<T>(p),
           params.prestaged.plane_at(sample, block.first_channel / chunk_elements<T> + p, row),
           plan.window_rows * plan::chunk_bytes, slot.full_barrier());
     }
     for (int b = warp; b < plan.tile.columns / plan::band_channels; b += plan::producer_warps) {
       Arch::request_packed(
-          slot.data() + plan.planes * plan.plane_bytes + b * plan.band_bytes,
+          slot_band(slot, plan, b).start,
           params.prestaged.band_at(sample, block.first_column / plan::band_channels + b,
                                    position / chunk_elements<T> * plan::band_channels),
           plan.band_bytes, slot.full_barrier());

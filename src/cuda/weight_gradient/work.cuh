@@ -3,6 +3,7 @@
 
 #include <utility>
 
+#include "cuda/core/ring.cuh"
 #include "cuda/pointwise/elementwise.cuh"
 #include "cuda/weight_gradient/prestage.cuh"
 #include "plan/weight_gradient_plan.hpp"
@@ -71,6 +72,16 @@ class GradientBlock {
   const WeightGradientParams& params_;
   int stretches_;
 };
+
+/// A slot holds its planes, and then its bands.
+__device__ inline Plane slot_plane(const Ring& slot, const plan::WeightGradientPlan& plan,
+                                   int index) {
+  return Plane::behind_lead(slot.data()).moved_by(index * plan.plane_bytes);
+}
+__device__ inline Band slot_band(const Ring& slot, const plan::WeightGradientPlan& plan,
+                                 int index) {
+  return {slot.data() + plan.planes * plan.plane_bytes + index * plan.band_bytes};
+}
 
 /// Half a warp reads 64 bytes from each of two neighbouring fp32 planes: they must differ in banks.
 template <class T>

@@ -43,7 +43,7 @@ struct Preparation {
   PackJob pack;
   NormJob norm;
   Words* packed_weights;  // Unless the plan is self-prepared.
-  int norm_lane_bits;     // A power of two of lanes share a channel.
+  int norm_lane_bits;     // A power of two of lanes share a channel: no cold, slow division.
   int norm_items;
 
   Preparation(const plan::ConvShape& conv_shape, const plan::ConvPlan& conv_plan, Array weight,
@@ -117,7 +117,7 @@ __device__ inline ChannelNorm prepare_norm(const Preparation& work, int item, bo
 }
 
 /// The statistics and prepare kernels let the next one start only once x and the parameters are
-/// ready.
+/// ready. Prepare would also take over 1 us longer with the convolution starting beside it.
 __device__ inline void await_inputs(const NormJob& norm) {
   if (norm.batch.sums == nullptr) ptx::await_previous_kernel();
 }

@@ -1,4 +1,4 @@
-// The preparation for a compact plan: its scaled fp16 weights, and all that its fallback needs.
+// The preparation for a compact plan: its scaled fp16 weights, and all that its native plan needs.
 #pragma once
 
 #include "cuda/weights/prepare.cuh"
@@ -9,7 +9,7 @@ inline constexpr int compact_threads = 256;
 
 struct CompactPreparation {
   Preparation compact;
-  Preparation fallback;
+  Preparation native;
   float* output_units;
 };
 
@@ -80,14 +80,13 @@ __global__ void __launch_bounds__(compact_threads)
     prepare_compact_kernel(const __grid_constant__ CompactPreparation work) {
   const auto block = static_cast<int>(blockIdx.x);
   const auto thread = static_cast<int>(threadIdx.x);
-  prefetch_parameters(work.fallback, block * compact_threads + thread);
-  await_inputs(work.fallback.norm);
+  prefetch_parameters(work.native, block * compact_threads + thread);
+  await_inputs(work.native.norm);
   ptx::release_next_kernel();  // In this order: see await_inputs.
   if (const int row_groups = work.compact.pack.row_groups; block < row_groups) {
     pack_compact_rows(work.compact, block, work.output_units);
   } else {
-    prepare_item<float, false, false>(work.fallback,
-                                      (block - row_groups) * compact_threads + thread);
+    prepare_item<float, false, false>(work.native, (block - row_groups) * compact_threads + thread);
   }
 }
 
@@ -95,7 +94,7 @@ template <class Arch>
 void launch_prepare_compact(const CompactPreparation& work, const plan::Machine& machine,
                             const Context& context) {
   const int blocks = work.compact.pack.row_groups +
-                     ceil_div(work.fallback.norm_items + work.fallback.pack.items, compact_threads);
+                     ceil_div(work.native.norm_items + work.native.pack.items, compact_threads);
   launch<Arch, prepare_compact_kernel<Arch>>(spread_grid<Arch>(blocks, compact_threads, machine),
                                              context, work);
 }

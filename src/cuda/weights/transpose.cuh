@@ -2,6 +2,7 @@
 // and a transposing store sends each column to its input channel and tap.
 #pragma once
 
+#include "cuda/core/tiles.cuh"
 #include "cuda/weights/prepare.cuh"
 
 namespace atrous::cuda {
@@ -19,10 +20,10 @@ class WeightTransposer {
  public:
   static constexpr int columns = strips * strip_columns;
 
-  __device__ WeightTransposer(const Preparation& work, int worker, SharedAddress packed)
+  __device__ WeightTransposer(const Preparation& work, int worker, PackedWeights packed)
       : work_(work),
-        packed_(packed + 64 * worker * plan::chunk_bytes),
-        spare_(packed + work.plan.tile_rows * plan::chunk_bytes) {
+        packed_(packed.from_chunk(64 * worker)),
+        spare_(packed.chunk(work.plan.tile_rows)) {
     const plan::ConvPlan& plan = work.plan;
 #pragma unroll
     for (int group = 0; group < groups; ++group) {
@@ -70,7 +71,7 @@ class WeightTransposer {
         (Folded ? (slot & 1) * 8 : 0) + (place & 7);
     // Columns beyond the last plane all go to one spare chunk.
     const bool exists = place >> 4 < plan.depth_steps;
-    const SharedAddress to = exists ? packed_ + chunk * plan::chunk_bytes : spare_;
+    const SharedAddress to = exists ? packed_.chunk(chunk) : spare_;
     const int pitch = exists ? 64 / groups * plan::chunk_bytes : 0;
 #pragma unroll
     for (int group = 0; group < groups; ++group)
@@ -78,20 +79,20 @@ class WeightTransposer {
   }
 
   const Preparation& work_;
-  SharedAddress packed_;
+  PackedWeights packed_;
   SharedAddress spare_;
   int rows_[groups];
 };
 
 /// In an odd folded kernel, the first step gives half of tap 1's weights to the second.
 template <class T>
-__device__ void share_tap_one(const plan::ConvPlan& plan, SharedAddress packed) {
+__device__ void share_tap_one(const plan::ConvPlan& plan, PackedWeights packed) {
   const int row = lane_index() / 8 * 16 + lane_index() % 8;
 #pragma unroll 1
   for (int plane = warp_index(); plane < 2 * plan.depth_steps; plane += plan::consumer_warps) {
     const int chunk = plan::first_packed_chunk(plan, plane / 2, 0, plane % 2) + row;
-    const SharedAddress first = packed + (chunk + 8) * plan::chunk_bytes;
-    const SharedAddress second = packed + chunk * plan::chunk_bytes + plan.step_weight_bytes;
+    const SharedAddress first = packed.chunk(chunk + 8);
+    const SharedAddress second = packed.chunk(chunk) + plan.step_weight_bytes;
     const Words whole = ptx::load_shared_chunk(first);
 #pragma unroll
     for (const bool is_second : {false, true}) {
@@ -104,7 +105,7 @@ __device__ void share_tap_one(const plan::ConvPlan& plan, SharedAddress packed) 
 
 /// Called by all consumers. The last warps go first, as the others may have had norms to do.
 template <class T, bool Folded>
-__device__ void transpose_weights(const Preparation& work, SharedAddress packed) {
+__device__ void transpose_weights(const Preparation& work, PackedWeights packed) {
   using Transposer = WeightTransposer<Folded>;
   const int worker_bits = work.plan.row_workers - 1;
   const int warp = plan::consumer_warps - 1 - warp_index();
@@ -115,7 +116,7 @@ __device__ void transpose_weights(const Preparation& work, SharedAddress packed)
        column += (plan::consumer_warps >> worker_bits) * Transposer::columns)
     transposer.transpose(column);
   if (Folded && work.shape.taps % 2 == 1) {
-    ptx::sync_threads(1, consumer_threads);
+    ptx::sync_threads(consumers_barrier, consumer_threads);
     share_tap_one<T>(work.plan, packed);
   }
 }

@@ -28,7 +28,8 @@ def run(args: argparse.Namespace) -> int:
 def model_source() -> str:
     root = sources.root()
     api = sources.closure(root / "src/cuda/entry_points.hpp")
-    binding = sources.closure(root / "src/validate.cpp", _HERE / "binding.cpp")
+    host = (root / "src/validate.cpp", root / "src/plan/planner.cpp", _HERE / "binding.cpp")
+    binding = sources.closure(*host)
     sm90 = sources.closure(root / "src/cuda/sm90/forward.cu")
     sm80 = sources.closure(root / "src/cuda/sm80/forward.cu")
     common = [path for path in sm90 if path in sm80]
