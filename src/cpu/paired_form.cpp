@@ -45,8 +45,9 @@ bool PairedForm::is_faster(const ConvInput& input, const ConvShape& shape) {
   const bool saves_enough = channels >= 16 && channels * (input.kernel_size / 2) >= 160;
   // The weights are packed twice, and taps that read only padding are not skipped.
   const int64_t span = (input.kernel_size - 1) * input.dilation;
+  const int64_t padding = std::min(span, shape.out_length + span - input.length);
   const bool is_long = shape.batch * shape.out_length >= 2048 &&
-                       shape.out_length >= std::max(8 * span, 2 * fewest_pairs);
+                       shape.out_length >= std::max(8 * padding, 2 * fewest_pairs);
   return saves_enough && is_long && input.kernel_size <= max_taps && input.dilation <= max_dilation;
 }
 

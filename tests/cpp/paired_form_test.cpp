@@ -73,6 +73,12 @@ TEST_P(OnEveryBackend, PairsMatchTheOracleWithAnyChannelsPaddingStridesAndType) 
   paired_block(same_length({11, channels, 193, 20, 1})).expect_correct(context());
 }
 
+TEST_P(OnEveryBackend, UnpaddedRowsArePairedThoughShorterThanTheSpan) {
+  Problem problem = same_length({11, channels, 1193, 21, 50});
+  problem.pad_left = problem.pad_right = 0;
+  paired_block(problem).expect_correct(context());
+}
+
 TEST_P(OnEveryBackend, OrdinaryInputIsPairedAndASpikeIsNot) {
   Block block = bare_convolution();
   const cpu::Tile tile{{0, 1}, {0, 300}};
