@@ -67,7 +67,7 @@ def check_here(tmp_path):
 
     def run(source):
         path, verdict_path = tmp_path / "solution.py", tmp_path / "verdict.json"
-        path.write_text(source)
+        path.write_bytes(source if isinstance(source, bytes) else source.encode())
         shape, cpu = Shape(2, 8, 50, 3, 2), torch.device("cpu")
         with peer_settings():  # Restores what the checker sets.
             Checker(Request(path, None, shape, torch.float32, cpu, True), verdict_path).run()
@@ -84,8 +84,8 @@ def test_the_library_is_right(check, device, dtype):
     assert verdict["speedup"] == verdict["eager_microseconds"] / verdict["microseconds"]
 
 
-def test_a_file_saved_on_windows_is_right(check):
-    verdict = check(("# 5 µs\n" + solution()).replace("\n", "\r\n").encode("utf-8-sig"))
+def test_a_file_saved_on_windows_is_right(check_here):
+    verdict = check_here(("# 5 µs\n" + solution()).replace("\n", "\r\n").encode("utf-8-sig"))
     assert verdict["right"], verdict
 
 
@@ -207,8 +207,8 @@ BROKEN_FILES = {
 @pytest.mark.parametrize(
     ("source", "stage", "cause", "line", "words"), BROKEN_FILES.values(), ids=BROKEN_FILES
 )
-def test_a_broken_file_is_named(check, source, stage, cause, line, words):
-    verdict = check(source)
+def test_a_broken_file_is_named(check, check_here, source, stage, cause, line, words):
+    verdict = check(source) if cause in ("crash", "exception") else check_here(source)
     assert (verdict["stage"], verdict["cause"], verdict["line"]) == (stage, cause, line), verdict
     assert words in verdict["message"]
 
