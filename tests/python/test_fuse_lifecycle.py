@@ -134,6 +134,14 @@ def test_a_copy_is_fused_and_independent(duplicate):
     assert type(atrous.unfuse(other)[0]) is Unit
 
 
+def test_a_pickle_of_a_newer_format_is_refused(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("atrous._fuse.redirect._PICKLE_FORMAT", 99)
+        data = pickle.dumps(atrous.fuse(Unit()))
+    with pytest.raises(pickle.UnpicklingError, match="newer atrous, in format 99"):
+        pickle.loads(data)
+
+
 def share_state(module):
     """How wrappers often take a module over."""
     other = nn.Module.__new__(type(module))

@@ -1,6 +1,7 @@
 """Sends the calls of one module to its programs, without changing its class or its forward."""
 
 import functools
+import pickle
 import sys
 import types
 import warnings
@@ -26,6 +27,7 @@ from atrous._interception import Transparent, has_global_hooks
 from atrous._journal import Entry, journal
 
 SLOT = "_call_impl"  # What Module.__call__ calls.
+_PICKLE_FORMAT = 2  # The first swapped classes: see `install._new_module`.
 _CALLER = nn.Module._wrapped_call_impl.__code__
 _USUAL_CALL = nn.Module._call_impl
 _UNSTEADY = Obstacle(
@@ -49,8 +51,8 @@ class Redirect(Transparent):
         if module is not None:
             compiling.register(self.programs, module)
 
-    def __reduce__(self) -> tuple[type["Redirect"], tuple[nn.Module | None]]:
-        return Redirect, (self.module(),)
+    def __reduce__(self) -> tuple[Callable[..., "Redirect"], tuple[int, nn.Module | None]]:
+        return _unpickle, (_PICKLE_FORMAT, self.module())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Redirect":
         return Redirect(memo.get(id(self.module())))
@@ -71,6 +73,15 @@ class Redirect(Transparent):
             self._bind(module)
         elif module.__dict__ is not bound.__dict__:
             module.__dict__[SLOT] = Redirect(module, self.programs)
+
+
+def _unpickle(version: int, module: nn.Module | None) -> Redirect:
+    """Pickles name this function."""
+    if version > _PICKLE_FORMAT:
+        raise pickle.UnpicklingError(
+            f"the model was fused by a newer atrous, in format {version}. Upgrade atrous to load it"
+        )
+    return Redirect(module)
 
 
 def _nobody() -> None:
