@@ -74,6 +74,12 @@ def is_usual_norm(norm: Norm, state: NormState) -> bool:
     )
 
 
+def autocast_type(x: Tensor) -> torch.dtype | None:
+    """None unless autocast is on for the device of `x`."""
+    device = "cuda" if x.is_cuda else "cpu"
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
 def keep_unless_saved(x: Tensor, state: NormState) -> Tensor:
     """A norm or a leaky ReLU saves x if it has a gradient. Else the caller may overwrite x."""
     gamma = state[0]
@@ -170,12 +176,11 @@ def run_kernels(
 ) -> Tensor:
     """Runs a layer that has no `stock_reason`, or had none in the forward that this repeats."""
     flags = 0 if _backends.forced == STOCK else _backends.forced
-    device_type = "cuda" if x.is_cuda else "cpu"
-    if not torch.is_autocast_enabled(device_type):
+    narrow = autocast_type(x)
+    if narrow is None:
         return _run_typed(x, weight, bias, norm, residual, layer, flags)
 
     # Stock PyTorch's convolution returns `narrow`, and adding the residual may promote that.
-    narrow = torch.get_autocast_dtype(device_type)
     flags |= AUTOCAST | ALLOW_TF32
     if residual is not None and x.dtype == residual.dtype == torch.float32:
         return _run_typed(x, weight, bias, norm, residual, layer, flags)

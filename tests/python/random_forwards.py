@@ -54,6 +54,7 @@ CONDITIONS = [
 # S is a further statement.
 STATEMENTS = [
     *["A = T"] * 12,
+    "z = m.inner(z)\nA = m.conv(z) + z\nB = F.pad(m.even(A)[..., 1:-2], (1, 2))",
     *("A += T", "A, B = B, T", "A = B = T", "T", "A[:, 0] = 0", "A, *_ = [T, B]"),
     *("if Q:\n    S", "if Q:\n    S\nelse:\n    S", "for _ in range(m.depth):\n    S"),
     "for i, layer in enumerate(m.layers):\n    if i == m.depth:\n        break\n    A = layer(A)",

@@ -63,6 +63,27 @@ def test_one_call_gives_stock_values_and_layout(name, device):
     assert "layers in one call" in atrous.explain(fused)
 
 
+@pytest.mark.parametrize("name", ["side sum and crop", "crop by length", "causal"])
+@pytest.mark.parametrize("has_stem", [True, False])
+def test_autocast_gives_stock_types(name, has_stem, device):
+    def make():
+        return nn.Sequential(*[conv()] * has_stem, MODELS[name]()).to(device).eval()
+
+    stock, fused = twins(make)
+    x = signal().to(device)
+    with torch.no_grad(), torch.autocast(device.type, torch.bfloat16):
+        torch.testing.assert_close(fused(x), stock(x), rtol=0.05, atol=0.1)
+        if has_stem:
+            assert calls_of_ours(fused, x) == ["_run_network"]
+
+
+def test_a_default_device_keeps_the_network():
+    stock, fused = (model.eval() for model in twins(stack))
+    with torch.device("cpu"):
+        assert_same(stock, fused, signal(), gradients=False)
+        assert calls_of_ours(fused, signal()) == ["_run_network"]
+
+
 CHANGES = {
     "weight in place": lambda m: m[1].conv1.weight.data.mul_(2),
     "statistics in place": lambda m: m[0].norm2.running_var.add_(1),

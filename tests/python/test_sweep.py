@@ -102,7 +102,7 @@ def test_layer_of_a_real_network(gpu_target, shape, dtype, tf32):
 
 @pytest.mark.parametrize("dtype", TYPES[:2], ids=type_name)
 @pytest.mark.parametrize("length", [2761, 2762, 2763, 2766, 2767, 2769, 2889, 2891])
-@pytest.mark.parametrize("channels", [96, 112])  # In bfloat16, only 96 get swapped tiles.
+@pytest.mark.parametrize("channels", [96, 112])
 def test_rows_that_end_inside_an_overlap(gpu_target, channels, length, dtype):
     """tests/cpp/plan_test.cpp checks that Hopper's workers overlap at position 2760."""
     check(Case(8, channels, length, kernel_size=5, dilation=3, dtype=dtype), gpu_target)

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from atrous._backends import context_reason, tensor_reason
-from atrous._block import is_usual_context
+from atrous._block import autocast_type, is_usual_context
 from atrous._fuse import convolutions
 from atrous._fuse.graph import Location, Obstacle
 from atrous._fuse.steps import Site, Step
@@ -74,9 +74,8 @@ def _convolve(
 ) -> Any:
     """Saves the tensors that PyTorch's would, so a checkpoint can repeat either with the other."""
     if torch.is_grad_enabled() and are_plain(x, weight) and weight.dim() == 3:
-        device = "cuda" if x.is_cuda else "cpu"
-        if torch.is_autocast_enabled(device) and not (tensor_reason(x) or tensor_reason(weight)):
-            narrow = torch.get_autocast_dtype(device)
+        narrow = autocast_type(x)
+        if narrow is not None and not (tensor_reason(x) or tensor_reason(weight)):
             x, weight = x.to(narrow), weight.to(narrow)
         half, odd = divmod((weight.shape[2] - 1) * dilation, 2)
         if padding is None and odd:

@@ -42,7 +42,7 @@ class Body:
         apart = self._parts(region.parts)
         step = source.name(_network_step(region, outputs, self._whole))
         layers = "".join(f"({self._parameters(block)}), " for block in region.blocks)
-        run = f"{step}.run({source.render(tuple(region.inputs))}, ({layers})) if usual else None"
+        run = f"{step}.run({source.render(tuple(region.inputs))}, ({layers}), usual)"
         defined = {*outputs, *views}
         dead = [n for node, _ in region.parts for n in self._dead[node]]
         together = [

@@ -5,14 +5,16 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, is_grad_enabled
-from torch._C import _any_requires_grad
+from torch._C import _any_requires_grad, _len_torch_dispatch_stack
+from torch.compiler import is_compiling
 
 from atrous import _backends, _network
-from atrous._block import is_usual_input
+from atrous._backends import STOCK, tensor_reason
+from atrous._block import autocast_type, is_usual_input
 from atrous._fuse.steps import Step, has_rows_in_order
 from atrous._interception import REAL_TYPES
 from atrous._journal import Entry, journal
-from atrous._native import RUNNING_STATISTICS, raise_if_out_of_memory, tf32_flag
+from atrous._native import AUTOCAST, RUNNING_STATISTICS, raise_if_out_of_memory, tf32_flag
 from atrous._norm import read_norm
 
 # Restoring a cropped output's margins is a pass over it, so it must be small beside its input.
@@ -58,14 +60,20 @@ class NetworkStep:
         self.operations, self._outputs = operations, outputs
         self._plan: Plan | None = None
 
-    def run(self, inputs: tuple[Any, ...], layers: tuple[tuple[Any, Any, Any], ...]) -> Any:
+    def run(self, inputs: tuple[Any, ...], layers: tuple[tuple[Any, ...], ...], usual: bool) -> Any:
         """The outputs, or None to leave it to the blocks. A layer is a weight, bias and norm."""
+        if not usual and (
+            is_compiling() or _len_torch_dispatch_stack() or _backends.forced == STOCK
+        ):
+            return None
         if is_grad_enabled() and _any_requires_grad(layers[0][0]):  # The usual training step.
             return None
         signature: list[Any] = []
         shapes = []
         for x in inputs:
-            if not (is_usual_input(x) and len(shape := x.shape) == 3 and has_rows_in_order(x)):
+            # A GPU becomes usual once it has been looked at.
+            has_kernels = is_usual_input(x) or (type(x) is Tensor and tensor_reason(x) is None)
+            if not (has_kernels and len(shape := x.shape) == 3 and has_rows_in_order(x)):
                 return None
             shapes.append(shape)
             signature.append(shape[1])
@@ -91,6 +99,12 @@ class NetworkStep:
         if is_grad_enabled() and _any_requires_grad(*inputs, *parameters):
             return None
         flags = _backends.forced | tf32_flag(inputs[0])
+        if not usual and (narrow := autocast_type(inputs[0])) is not None:
+            if any(
+                inputs[index].dtype != narrow for index in self._uncast_inputs(len(inputs), layers)
+            ):
+                return None
+            inputs, flags = tuple(x.to(narrow) for x in inputs), flags | AUTOCAST
         try:
             plan = self._plan
             if plan is None or plan.signature != signature:
@@ -110,6 +124,14 @@ class NetworkStep:
         for index, margins in plan.margins.items():
             outputs[index] = torch.constant_pad_nd(outputs[index], margins)
         return outputs
+
+    def _uncast_inputs(self, count: int, layers: tuple[Any, ...]) -> set[int]:
+        """Those that autocast leaves alone, because a norm or a sum reads them."""
+        convolutions = (op for op in self.operations if isinstance(op, Convolve))
+        uncast = set()
+        for operation, (_, _, norm) in zip(convolutions, layers, strict=True):
+            uncast |= {operation.residual, None if norm is None else operation.x}
+        return {index for index in range(count) if index in uncast}
 
     def _build(
         self, signature: list[Any], inputs: tuple[Tensor, ...], layers: tuple[Any, ...]

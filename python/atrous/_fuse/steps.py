@@ -12,6 +12,7 @@ from atrous import _backends
 from atrous._backends import note_stock, tensor_reason
 from atrous._block import (
     SUBCLASS,
+    autocast_type,
     is_usual_input,
     is_usual_norm,
     keep_unless_saved,
@@ -170,8 +171,7 @@ def has_rows_in_order(x: Tensor) -> bool:
 
 
 def _autocast_narrows(tensor: Tensor) -> bool:
-    device = "cuda" if tensor.is_cuda else "cpu"
-    return torch.is_autocast_enabled(device) and tensor.dtype != torch.get_autocast_dtype(device)
+    return autocast_type(tensor) not in (None, tensor.dtype)
 
 
 def _multiply_adds(x: Any, weight: Any) -> int:

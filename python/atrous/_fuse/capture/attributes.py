@@ -203,8 +203,10 @@ def is_modules_own(function: Any, name: str) -> bool:
 def registered(machine: Machine, module: nn.Module, name: str) -> Any:
     """`Module.__getattr__`."""
     for registry in ("_parameters", "_buffers", "_modules"):
-        found = machine.reader.item(machine.reader.state(module, registry), name)
-        if found is not ABSENT:
+        members = machine.reader.state(module, registry)
+        if not members and not machine.reader.length(members):  # One guard for all names.
+            continue
+        if (found := machine.reader.item(members, name)) is not ABSENT:
             return found
     raise Missing(f"a {type(module).__name__} has no .{name}")
 
