@@ -9,7 +9,8 @@ namespace atrous {
 Network::Network(const Graph& graph) : program_(std::make_shared<graph::Program>(graph)) {}
 
 Schedule Network::schedule(const NetworkShape& shape, const Context& context) const {
-  return Schedule(std::make_shared<graph::Plan>(program_, shape, context));
+  const NetworkKernels& kernels = network_kernels(selected_backend(context));
+  return Schedule(std::make_shared<graph::Plan>(program_, shape, context, kernels));
 }
 
 Schedule::Schedule(std::shared_ptr<const graph::Plan> plan) : plan_(std::move(plan)) {}
@@ -24,12 +25,12 @@ std::vector<Schedule::OutputShape> Schedule::output_shapes() const {
   return shapes;
 }
 
-std::size_t Schedule::workspace_bytes() const { return plan_->arena_bytes + plan_->scratch_bytes; }
+std::size_t Schedule::workspace_bytes() const { return plan_->workspace_bytes(); }
 
 std::vector<Schedule::Stage> Schedule::stages() const {
   std::vector<Stage> stages;
   for (const graph::Launch& launch : plan_->launches) {
-    Stage stage{.layers = {}, .is_chain = false};
+    Stage stage{.layers = {}, .is_chain = launch.chain != nullptr};
     for (int i = launch.first; i < launch.first + launch.count; ++i) {
       if (const auto& layer = plan_->program->operations[i].layer) stage.layers.push_back(*layer);
     }

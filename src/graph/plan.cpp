@@ -50,47 +50,83 @@ void place_inputs_and_outputs(Plan& plan) {
   }
 }
 
-/// For each tensor, the last launch that reads it. Outputs are read after all launches.
-std::vector<std::size_t> find_last_readers(const Plan& plan) {
-  std::vector<std::size_t> last(plan.storage.size());
-  for (std::size_t i = 0; i < plan.launches.size(); ++i) {
-    for (const Operation& operation : operations_of(plan, plan.launches[i])) {
-      operation.for_each_operand([&](View view) { last[view.tensor] = i; });
-    }
+void list_launches(Plan& plan, const Context& context) {
+  const Program& program = *plan.program;
+  const bool may_round = plan.shape.allow_tf32 || plan.shape.type != DataType::f32;
+  const bool may_chain =
+      plan.chain_kernels != nullptr && may_round && fits_chains(program, plan.ranges, plan.shape);
+  const std::vector<Segment> segments =
+      may_chain ? cut(program, plan.ranges, plan.shape, plan.chain_kernels->machine(context))
+                : each_alone(program);
+  for (const Segment& segment : segments) {
+    Launch& launch = plan.launches.emplace_back();
+    launch = {.first = segment.first, .count = segment.count};
+    if (!segment.tiling) continue;
+    launch.chain =
+        std::make_unique<ChainLaunch>(program, plan.ranges, plan.shape, segment, *segment.tiling);
+    plan.packed_bytes += launch.chain->packed_bytes;
   }
-  for (const View& output : plan.program->outputs) last[output.tensor] = plan.launches.size();
-  return last;
 }
 
-void place_in_arena(Plan& plan, int tensor, Arena& arena) {
-  const int64_t element_bytes = size_of(plan.shape.type);
+/// Whether only chains touch each tensor.
+std::vector<bool> find_interleaved(const Plan& plan) {
+  std::vector<bool> is_interleaved(plan.storage.size(), true);
+  for (const Launch& launch : plan.launches) {
+    if (launch.chain) continue;
+    const Operation& operation = plan.program->operations[launch.first];
+    operation.for_each_operand([&](View view) { is_interleaved[view.tensor] = false; });
+    is_interleaved[operation.result] = false;
+  }
+  for (const View& output : plan.program->outputs) is_interleaved[output.tensor] = false;
+  return is_interleaved;
+}
+
+Storage place_in_arena(const Plan& plan, int tensor, bool is_interleaved, Arena& arena) {
+  const int64_t channels = plan.program->channels[tensor];
+  const int64_t element_bytes = size_of(is_interleaved ? DataType::f32 : plan.shape.type);
   const Range needed = plan.ranges.needed(tensor);
-  const int64_t row_bytes = round_up(needed.size() * element_bytes, row_alignment);
-  plan.storage[tensor] = {
-      .home = Home::arena,
-      .place = arena.take(plan.shape.batch * plan.program->channels[tensor] * row_bytes),
-      .first = needed.first,
-      .channel_stride = row_bytes / element_bytes};
+  Storage storage{.home = Home::arena, .first = needed.first, .is_interleaved = is_interleaved};
+  if (is_interleaved) {
+    storage.batch_stride = needed.size() * chain::interleaved_width(static_cast<int>(channels));
+  } else {
+    storage.channel_stride = round_up(needed.size(), row_alignment / element_bytes);
+    storage.batch_stride = channels * storage.channel_stride;
+  }
+  storage.place = arena.take(plan.shape.batch * storage.batch_stride * element_bytes);
+  return storage;
+}
+
+void release_operands(const Plan& plan, const Launch& launch, Arena& arena) {
+  for (const Operation& operation : operations_of(plan, launch)) {
+    operation.for_each_operand([&](View view) {
+      const Storage& storage = plan.storage[view.tensor];
+      const bool is_over = plan.program->last_readers[view.tensor] < launch.first + launch.count;
+      if (storage.home == Home::arena && is_over) arena.release(storage.place);
+    });
+  }
 }
 
 void place_intermediates(Plan& plan) {
-  const std::vector<std::size_t> last_readers = find_last_readers(plan);
+  const std::vector<bool> is_interleaved = find_interleaved(plan);
+  const auto is_halved = [](const Launch* launch) {
+    return launch != nullptr && launch->chain && launch->chain->is_halved;
+  };
   Arena arena;
-  for (std::size_t i = 0; i < plan.launches.size(); ++i) {
-    const std::span<const Operation> operations = operations_of(plan, plan.launches[i]);
-    for (const Operation& operation : operations) {
-      if (plan.storage[operation.result].home == Home::nowhere) {
-        place_in_arena(plan, operation.result, arena);
+  const Launch* previous = nullptr;
+  for (const Launch& launch : plan.launches) {
+    const std::span<const Operation> operations = operations_of(plan, launch);
+    for (int i = 0; i < launch.count; ++i) {
+      const int result = operations[i].result;
+      const bool is_stored =
+          !launch.chain || launch.chain->job.steps[i].store != chain::no_transfer;
+      if (is_stored && plan.storage[result].home == Home::nowhere) {
+        plan.storage[result] = place_in_arena(plan, result, is_interleaved[result], arena);
       }
     }
-    for (const Operation& operation : operations) {
-      operation.for_each_operand([&](View view) {
-        const Storage& storage = plan.storage[view.tensor];
-        if (storage.home == Home::arena && last_readers[view.tensor] == i) {
-          arena.release(storage.place);
-        }
-      });
-    }
+    // The next launch starts while a halved one still reads.
+    if (is_halved(previous)) release_operands(plan, *previous, arena);
+    if (!is_halved(&launch)) release_operands(plan, launch, arena);
+    previous = &launch;
   }
   plan.arena_bytes = arena.size();
 }
@@ -100,7 +136,7 @@ std::size_t measure_scratch(const Plan& plan, const Context& context) {
   std::size_t bytes = 0;
   for (const Launch& launch : plan.launches) {
     const Operation& operation = plan.program->operations[launch.first];
-    if (!operation.layer) continue;
+    if (launch.chain || !operation.layer) continue;
     const Problem problem = plan.problem_of(plan.program->layers[*operation.layer], operation);
     bytes = std::max(bytes, kernels.forward_workspace_bytes(problem, context));
   }
@@ -110,16 +146,18 @@ std::size_t measure_scratch(const Plan& plan, const Context& context) {
 }  // namespace
 
 Plan::Plan(std::shared_ptr<const Program> shared_program, const NetworkShape& network_shape,
-           const Context& context)
+           const Context& context, const NetworkKernels& network_kernels)
     : program(std::move(shared_program)),
       shape(network_shape),
       backend(selected_backend(context)),
       shared_memory_limit(context.shared_memory_limit),
+      kernels(&network_kernels),
+      chain_kernels(network_kernels.chains(context)),
       ranges(*program, shape.lengths),
       storage(program->nodes.size()) {
   check_size(*this);
   if (shape.batch == 0) return;
-  for (int i = 0; i < std::ssize(program->operations); ++i) launches.push_back({.first = i});
+  list_launches(*this, context);
   place_inputs_and_outputs(*this);
   place_intermediates(*this);
   scratch_bytes = measure_scratch(*this, context);

@@ -5,8 +5,10 @@
 #include <memory>
 #include <vector>
 
+#include "graph/chain_launch.hpp"
 #include "graph/program.hpp"
 #include "graph/ranges.hpp"
+#include "network_kernels.hpp"
 
 namespace atrous::graph {
 
@@ -14,19 +16,28 @@ struct Storage {
   enum class Home : std::uint8_t { nowhere, input, output, arena };
 
   Home home = Home::nowhere;
-  std::size_t place = 0;       ///< The input's or output's number, or the offset in the arena.
-  int64_t first = 0;           ///< The first position that is stored.
-  int64_t channel_stride = 0;  ///< In the arena.
+  std::size_t place = 0;  ///< The input's or output's number, or the offset in the arena.
+  int64_t first = 0;      ///< The first position that is stored.
+  // In the arena, counting elements:
+  int64_t batch_stride = 0;
+  int64_t channel_stride = 0;
+  bool is_interleaved = false;  ///< See plan/chain_job.hpp.
 };
 
 /// Consecutive operations of the program.
 struct Launch {
   int first = 0;
   int count = 1;
+  std::unique_ptr<const ChainLaunch> chain{};  ///< Null for one operation alone.
 };
 
 struct Plan {
-  Plan(std::shared_ptr<const Program> program, const NetworkShape& shape, const Context& context);
+  Plan(std::shared_ptr<const Program> program, const NetworkShape& shape, const Context& context,
+       const NetworkKernels& kernels);
+
+  [[nodiscard]] std::size_t workspace_bytes() const {
+    return arena_bytes + packed_bytes + scratch_bytes;
+  }
 
   /// An operation's layer, on just the positions that are needed.
   [[nodiscard]] Problem problem_of(const Layer& layer, const Operation& operation) const;
@@ -37,12 +48,15 @@ struct Plan {
   NetworkShape shape;
   Backend backend;
   std::size_t shared_memory_limit;
+  const NetworkKernels* kernels;
+  const ChainKernels* chain_kernels;
   Ranges ranges;
   std::vector<Launch> launches;
   std::vector<Storage> storage;  ///< Of each tensor.
 
-  // The workspace holds the arena, and then the kernels' own workspace.
+  // The workspace holds the arena, the chains' packed weights, and the layer kernel's workspace.
   std::size_t arena_bytes = 0;
+  std::size_t packed_bytes = 0;
   std::size_t scratch_bytes = 0;
 };
 

@@ -132,6 +132,16 @@ void fold_sums(Program& program, const std::vector<int>& reads) {
   std::erase_if(program.operations, [&](const Operation& op) { return has_moved[op.result]; });
 }
 
+std::vector<int> find_last_readers(const Program& program) {
+  std::vector<int> last(program.nodes.size());
+  const int count = static_cast<int>(program.operations.size());
+  for (int i = 0; i < count; ++i) {
+    program.operations[i].for_each_operand([&](View view) { last[view.tensor] = i; });
+  }
+  for (const View& output : program.outputs) last[output.tensor] = count;
+  return last;
+}
+
 }  // namespace
 
 Program::Program(const Graph& graph) : nodes(graph.nodes) {
@@ -144,6 +154,8 @@ Program::Program(const Graph& graph) : nodes(graph.nodes) {
     check_part("output", i, [&] { outputs.push_back(reader.view_of(graph.outputs[i])); });
   }
   fold_sums(*this, drop_unused(*this));
+  last_readers = find_last_readers(*this);
+  chain_options = list_chain_options(*this);
 }
 
 Problem problem_of(const Layer& layer, int64_t length) {

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "atrous/network.hpp"
+#include "graph/chain_option.hpp"
 
 namespace atrous::graph {
 
@@ -39,12 +40,20 @@ struct Operation {
 struct Program {
   explicit Program(const Graph& graph);
 
+  /// Of an operation that has one.
+  [[nodiscard]] const Layer& layer_of(const Operation& operation) const {
+    return layers[operation.layer.value_or(0)];
+  }
+
   std::vector<Graph::Node> nodes;
   std::vector<int64_t> channels;  ///< Of each tensor.
   std::vector<int> inputs;
   std::vector<Layer> layers;
   std::vector<Operation> operations;
   std::vector<View> outputs;
+  /// For each tensor, the last operation that reads it. Outputs are read after all operations.
+  std::vector<int> last_readers;
+  std::vector<ChainOption> chain_options;
 };
 
 constexpr int64_t span_of(const Layer& layer) { return (layer.kernel_size - 1) * layer.dilation; }

@@ -2,7 +2,6 @@
 
 #include "backends.hpp"
 #include "graph/refuse.hpp"
-#include "network_kernels.hpp"
 #include "validate.hpp"
 
 namespace atrous::graph {
@@ -59,7 +58,7 @@ void check(const Plan& plan, const NetworkArgs& args, const Context& context) {
       validate(problem_of(program.layers[i], max_length), forward_args(args.weights[i]));
     });
   }
-  validate_workspace(context, plan.arena_bytes + plan.scratch_bytes);
+  validate_workspace(context, plan.workspace_bytes());
 }
 
 class Runner {
@@ -70,14 +69,30 @@ class Runner {
         args_(args),
         arena_(static_cast<std::byte*>(context.workspace)),
         context_(context),
-        kernels_(selected_kernels(context)),
-        network_kernels_(network_kernels(plan.backend)) {
-    context_.workspace = arena_ + plan.arena_bytes;
+        kernels_(selected_kernels(context)) {
+    context_.workspace = arena_ + plan.arena_bytes + plan.packed_bytes;
     context_.workspace_bytes = plan.scratch_bytes;
   }
 
   void run() const {
-    for (const Launch& launch : plan_.launches) run_alone(program_.operations[launch.first]);
+    const std::vector<chain::Packing> packings = list_packings();
+    if (!packings.empty()) plan_.chain_kernels->pack(packings, context_);
+    std::span<const chain::Packing> unused = packings;
+    bool follows_half = false;
+    for (const Launch& launch : plan_.launches) {
+      if (launch.chain) {
+        const chain::Job job = job_of(*launch.chain, unused.first(launch.count));
+        if (launch.chain->is_halved) {
+          run_halves(job, follows_half);
+        } else {
+          run_chain(job);
+        }
+        unused = unused.subspan(launch.count);
+      } else {
+        run_alone(program_.operations[launch.first]);
+      }
+      follows_half = launch.chain && launch.chain->is_halved;
+    }
     for (std::size_t i = 0; i < program_.outputs.size(); ++i) {
       if (!plan_.is_copied(i)) continue;
       const View output = program_.outputs[i];
@@ -87,6 +102,50 @@ class Runner {
   }
 
  private:
+  /// Of all chains' steps, in order.
+  [[nodiscard]] std::vector<chain::Packing> list_packings() const {
+    std::vector<chain::Packing> packings;
+    std::byte* packed = arena_ + plan_.arena_bytes;
+    for (const Launch& launch : plan_.launches) {
+      for (int i = 0; launch.chain && i < launch.count; ++i) {
+        const int layer = program_.operations[launch.first + i].layer.value_or(0);
+        const chain::WeightLayout& layout = launch.chain->job.details[i].layout;
+        packings.push_back({&program_.layers[layer], &args_.weights[layer], layout, packed});
+        packed += chain::packed_bytes(layout);
+      }
+    }
+    return packings;
+  }
+
+  [[nodiscard]] chain::Job job_of(const ChainLaunch& launch,
+                                  std::span<const chain::Packing> packings) const {
+    chain::Job job = launch.job;
+    job.packed = packings.front().packed;
+    for (int i = 0; i < job.step_count; ++i) job.details[i].weight = packings[i].weights->weight;
+    for (int i = 0; i < job.transfer_count; ++i) {
+      const Storage& storage = plan_.storage[launch.tensors[i]];
+      chain::Transfer& transfer = job.transfers[i];
+      transfer.signal = signal(launch.tensors[i], storage.first);
+      transfer.origin -= storage.first;
+      transfer.is_interleaved = storage.is_interleaved;
+    }
+    return job;
+  }
+
+  void run_chain(const chain::Job& job) const { plan_.chain_kernels->run(job, context_); }
+
+  void run_halves(chain::Job job, bool follows_half) const {
+    const auto batch = static_cast<int>(plan_.shape.batch);
+    const int sample_tiles = job.tiles / batch;
+    job.tiles = batch / 2 * sample_tiles;
+    job.is_independent = follows_half;
+    run_chain(job);
+    job.first_sample = batch / 2;
+    job.tiles = (batch - batch / 2) * sample_tiles;
+    job.is_independent = true;
+    run_chain(job);
+  }
+
   void run_alone(const Operation& operation) const {
     const Range needed = plan_.ranges.needed(operation.result);
     const MutableSignal result = signal(operation.result, needed.first);
@@ -106,14 +165,14 @@ class Runner {
   }
 
   void sum(int tensor, int64_t length, Signal first, Signal second, MutableSignal result) const {
-    network_kernels_.sum({.batch = plan_.shape.batch,
-                          .channels = program_.channels[tensor],
-                          .length = length,
-                          .type = plan_.shape.type,
-                          .first = first,
-                          .second = second,
-                          .result = result},
-                         context_);
+    plan_.kernels->sum({.batch = plan_.shape.batch,
+                        .channels = program_.channels[tensor],
+                        .length = length,
+                        .type = plan_.shape.type,
+                        .first = first,
+                        .second = second,
+                        .result = result},
+                       context_);
   }
 
   /// A tensor from `position` on. Nothing writes to an input.
@@ -126,8 +185,7 @@ class Runner {
     } else if (storage.home == Storage::Home::output) {
       signal = args_.outputs[storage.place];
     } else {
-      signal = MutableSignal::dense(arena_ + storage.place, program_.channels[tensor],
-                                    storage.channel_stride);
+      signal = {arena_ + storage.place, storage.batch_stride, storage.channel_stride};
     }
     const int64_t offset = (position - storage.first) * size_of(plan_.shape.type);
     signal.data = static_cast<std::byte*>(signal.data) + offset;
@@ -140,7 +198,6 @@ class Runner {
   std::byte* arena_;
   Context context_;
   const Kernels& kernels_;
-  const NetworkKernels& network_kernels_;
 };
 
 }  // namespace

@@ -1,6 +1,11 @@
 # Adds networks to the `atrous` target, and their kernels to each back end that it has.
 target_sources(atrous PRIVATE
   src/cpu/network_kernels.cpp
+  src/graph/chain.cpp
+  src/graph/chain_launch.cpp
+  src/graph/chain_option.cpp
+  src/graph/cost_model.cpp
+  src/graph/cut.cpp
   src/graph/plan.cpp
   src/graph/program.cpp
   src/graph/ranges.cpp

@@ -76,7 +76,7 @@ TEST(Network, ACropShrinksEveryLayerBeforeIt) {
   double flops = 0;
   for (const graph::Operation& operation : program.operations) {
     ASSERT_TRUE(operation.layer) << "each sum is a layer's residual";
-    const Layer& layer = program.layers[operation.layer.value_or(0)];
+    const Layer& layer = program.layer_of(operation);
     flops += static_cast<double>(2 * layer.in_channels * layer.out_channels * layer.kernel_size *
                                  ranges.needed(operation.result).size());
   }

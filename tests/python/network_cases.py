@@ -24,6 +24,7 @@ class Model:
         self.graph = _network.Graph()
         self.steps, self.channels, self.lengths = [], [], []
         self.inputs, self.outputs, self.weights = [], [], []
+        self.like = torch.empty(0)
 
     def _note(self, tensor, step, channels, length):
         self.steps.append(step)
@@ -82,12 +83,13 @@ class Model:
         return self
 
     def to(self, *where):
+        self.like = self.like.to(*where)
         self.weights = [{name: t.to(*where) for name, t in own.items()} for own in self.weights]
         return self
 
     def draw_inputs(self, batch):
-        like = self.weights[0]["weight"] if self.weights else torch.empty(0)
-        return [torch.randn(batch, self.channels[x], self.lengths[x]).to(like) for x in self.inputs]
+        shapes = [(batch, self.channels[x], self.lengths[x]) for x in self.inputs]
+        return [torch.randn(shape).to(self.like) for shape in shapes]
 
     @property
     def parameters(self):

@@ -1,3 +1,4 @@
+#include "cuda/chain/launch.cuh"
 #include "cuda/pointwise/tensor_sum.cuh"
 
 namespace atrous::cuda::sm90 {
@@ -12,6 +13,12 @@ class GpuNetworkKernels final : public NetworkKernels {
  public:
   void sum(const SumArgs& args, const Context& context) const override {
     launch_sum<Target>(args, context);
+  }
+
+  const ChainKernels* chains(const Context& context) const override {
+    static const HopperChainKernels<Target> kernels;
+    return current_machine<Target>(context).shared_bytes >= chain::shared_bytes ? &kernels
+                                                                                : nullptr;
   }
 };
 

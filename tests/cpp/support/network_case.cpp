@@ -4,7 +4,7 @@
 #include <cmath>
 #include <utility>
 
-#include "graph/program.hpp"
+#include "graph/run.hpp"
 
 namespace atrous::test {
 namespace {
@@ -125,21 +125,22 @@ SizedGraph random_graph(Random& random, GraphLimits limits) {
   return GraphDrawer(random, limits).draw();
 }
 
-Graph splice_graph() {
+Graph splice_graph(int64_t channels) {
   Graph graph;
-  int trunk = graph.add(Graph::Conv{same_length(4, 32), graph.add(Graph::Input{4})});
-  int side = graph.add(Graph::Conv{same_length(32, 32), trunk});
+  int trunk = graph.add(Graph::Conv{same_length(4, channels), graph.add(Graph::Input{4})});
+  int side = graph.add(Graph::Conv{same_length(channels, channels), trunk});
   for (const auto& [kernel_size, dilation] : {std::pair{11, 1}, {11, 4}, {21, 10}, {41, 25}}) {
-    Layer layer = same_length(32, 32, kernel_size, dilation);
+    Layer layer = same_length(channels, channels, kernel_size, dilation);
     layer.norm = Norm::running;
     layer.pre = Activation::leaky_relu(0.1F);
     for (int unit = 0; unit < 4; ++unit) {
       trunk = graph.add(Graph::Conv{layer, graph.add(Graph::Conv{layer, trunk}), trunk});
     }
-    side = graph.add(Graph::Sum{side, graph.add(Graph::Conv{same_length(32, 32), trunk})});
+    side =
+        graph.add(Graph::Sum{side, graph.add(Graph::Conv{same_length(channels, channels), trunk})});
   }
   side = graph.add(Graph::Crop{side, 5000, 5000});
-  graph.outputs = {graph.add(Graph::Conv{same_length(32, 3), side})};
+  graph.outputs = {graph.add(Graph::Conv{same_length(channels, 3), side})};
   return graph;
 }
 
@@ -186,7 +187,12 @@ void NetworkCase::run(const Context& context) {
     return LayerWeights{own.weight.array(), own.bias.array(),         own.gamma.array(),
                         own.beta.array(),   own.running_mean.array(), own.running_var.array()};
   });
-  schedule.run({x, weights, y}, Workspace(context, schedule.workspace_bytes()).context());
+  if (kernels == nullptr) {
+    schedule.run({x, weights, y}, Workspace(context, schedule.workspace_bytes()).context());
+  } else {
+    const graph::Plan plan(std::make_shared<graph::Program>(graph), shape, context, *kernels);
+    graph::run(plan, {x, weights, y}, Workspace(context, plan.workspace_bytes()).context());
+  }
 }
 
 std::vector<Values> NetworkCase::oracle() const {

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "atrous/network.hpp"
+#include "network_kernels.hpp"
 #include "support/harness.hpp"
 
 namespace atrous::test {
@@ -20,7 +21,7 @@ struct GraphLimits {
 /// Layers of any padding, with residuals, sums and crops between any tensors that fit.
 SizedGraph random_graph(Random& random, GraphLimits limits = {});
 /// SpliceAI's shape and BPNet's.
-Graph splice_graph();
+Graph splice_graph(int64_t channels = 32);
 Graph profile_graph();
 
 /// Every tensor of a network's call. Inputs and weights start random.
@@ -39,6 +40,7 @@ struct NetworkCase {
 
   Graph graph;
   NetworkShape shape;
+  const NetworkKernels* kernels = nullptr;  ///< Instead of the back end's own.
   std::vector<Tensor> inputs;
   std::vector<Parameters> parameters;
   std::vector<Tensor> outputs;

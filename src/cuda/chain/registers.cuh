@@ -1,0 +1,90 @@
+// A tile in a warpgroup's registers, in wgmma's order, and the elementwise work on it.
+#pragma once
+
+#include "cuda/core/element.cuh"
+#include "cuda/ptx/predicated.cuh"
+#include "cuda/ptx/wgmma.cuh"
+#include "plan/chain_job.hpp"
+
+namespace atrous::cuda::chains {
+
+using namespace atrous::chain;
+
+inline constexpr int threads = 128;
+inline constexpr int warps = threads / 32;
+inline constexpr int thread_values = rows * columns / threads;
+/// Elementwise work takes two groups at a time: a branch costs as much as a dozen values.
+inline constexpr int section_groups = 2;
+inline constexpr int section_values = thread_values / groups * section_groups;
+
+using Values = float[thread_values];
+
+/// A thread holds two channels, 8 apart, and two neighbours of every 8 columns.
+constexpr int half_of(int value) { return value / 2 % 2; }
+constexpr int column_of(int value) { return value / 4 * 8 + value % 2; }
+
+/// Some of a thread's cells, as a bit for each.
+struct CellMask {
+  unsigned words[2];
+
+  [[nodiscard]] __device__ bool holds(int value) const {
+    const int bit = value / 4 * 2 + value % 2;
+    return (words[bit / 32] & 1U << bit % 32) != 0;
+  }
+};
+
+/// Which part of a tile a thread holds.
+template <int Fold>
+struct Share {
+  int warp = warp_index();
+  int first_channel = warp % (warps / Fold) * 16;  ///< Of the warp.
+  int parity = Fold == 2 && warp < 2 ? 1 : 0;      ///< Of the warp's cells, if folded.
+
+  __device__ void sync() const { __syncthreads(); }
+
+  [[nodiscard]] __device__ int channel(int half) const {
+    return first_channel + lane_index() / 4 + 8 * half;
+  }
+  [[nodiscard]] __device__ int first_cell() const { return lane_index() % 4 * 2 * Fold + parity; }
+  /// Counted from the first.
+  static constexpr int cell_of(int value) { return column_of(value) * Fold; }
+
+  [[nodiscard]] __device__ CellMask mask(Cells cells) const {
+    const auto bit_at = [&](int cell) {
+      const unsigned column = max(cell - first_cell() + Fold - 1, 0) / unsigned{Fold};
+      return std::uint64_t{1} << (column / 8 * 2 + min(column % 8, 2U));
+    };
+    const std::uint64_t bits = bit_at(cells.end) - bit_at(cells.first);
+    return {ptx::opaque_word(bits), ptx::opaque_word(bits >> 32)};
+  }
+};
+
+/// Visits the index of each value of at least so many groups. Unrolled, so that the indices are
+/// constants and the values can be registers.
+template <class Visit>
+__device__ __forceinline__ void for_each_value(int group_count, Visit visit) {
+#pragma unroll
+  for (int section = 0; section < groups / section_groups; ++section) {
+    if (section > 0 && section * section_groups >= group_count) break;
+#pragma unroll
+    for (int i = 0; i < section_values; ++i) visit(section * section_values + i);
+  }
+}
+
+__device__ __forceinline__ void copy(const Values& from, Values& to) {
+  for_each_value(groups, [&](int i) { to[i] = from[i]; });
+  ptx::pin(to);  // Or a conditional copy becomes selections, which always run.
+}
+
+__device__ __forceinline__ void activate(Values& values, int group_count, Activation activation) {
+  if (is_identity(activation)) return;
+  if (is_relu(activation)) {
+    for_each_value(group_count, [&](int i) { values[i] = ptx::relu(values[i]); });
+  } else {
+    with_kind(activation, [&](auto function) {
+      for_each_value(group_count, [&](int i) { values[i] = function.value(values[i]); });
+    });
+  }
+}
+
+}  // namespace atrous::cuda::chains

@@ -1,0 +1,33 @@
+#pragma once
+
+#include <optional>
+#include <vector>
+
+#include "graph/program.hpp"
+#include "graph/ranges.hpp"
+#include "plan/chain_job.hpp"
+
+namespace atrous::graph {
+
+struct ChainTiling {
+  int stride = 1;
+  int own_cells = 0;  ///< Of each tile.
+  /// Each half of the batch gets a launch. Then the launch before one is never what it waits for,
+  /// and multiprocessors do not idle while the last tiles finish.
+  bool is_halved = false;
+};
+
+/// Consecutive operations that one launch runs: a chain, or one operation alone.
+struct Segment {
+  int first = 0;
+  int count = 1;
+  std::optional<ChainTiling> tiling{};
+};
+
+std::vector<Segment> each_alone(const Program& program);
+
+/// The cut into chains and single operations that a cost model finds fastest.
+std::vector<Segment> cut(const Program& program, const Ranges& ranges, const NetworkShape& shape,
+                         chain::Machine machine);
+
+}  // namespace atrous::graph

@@ -1,0 +1,173 @@
+#include "support/chain_emulator.hpp"
+
+#include <cmath>
+#include <cstring>
+
+#include "activation.hpp"
+#include "cpu/elements.hpp"
+
+namespace atrous::test {
+namespace {
+
+using chain::Cells;
+
+float activate(Activation activation, float value) {
+  return with_activation(activation, [&](auto function) { return function.value(value); });
+}
+
+/// A tile's channels by its cells.
+class Values {
+ public:
+  explicit Values(int fold)
+      : cells_(chain::columns * fold), values_(std::size_t{chain::rows} * chain::columns, NAN) {}
+
+  float& at(int channel, int cell) { return values_.at(channel * cells_ + cell); }
+  float or_nan(int channel, int cell) {
+    return Cells{0, cells_}.holds(cell) ? at(channel, cell) : NAN;
+  }
+
+ private:
+  int cells_;
+  std::vector<float> values_;
+};
+
+class TileEmulator {
+ public:
+  TileEmulator(const chain::Job& job, int index)
+      : job_(job), tile_(job.tile(index)), values_(load(0)), kept_(values_) {}
+
+  void run(const chain::Step& step, const chain::StepDetails& details,
+           const chain::Packing& packing) {
+    if (step.moves.recalls) values_ = kept_;
+    if (step.moves.keeps) kept_ = values_;
+    if (step.load != chain::no_transfer) kept_ = load(step.load);
+    const auto cells = chain::StepCells::of(details, tile_, job_.fold);
+    if (std::max(cells.input_groups, cells.result_groups) > chain::groups) {
+      throw Error("a step is wider than the tile");
+    }
+    Values operand = stage(step, packing, cells);
+    values_ = Values(job_.fold);
+    for (int row = 0; row < details.out_channels; ++row) {
+      for (int cell = cells.results.first; cell < cells.results.end; ++cell) {
+        const float sum = multiply(step, details, operand, row, cell);
+        const float residual = step.moves.adds_kept ? kept_.at(row, cell) : 0;
+        const float mid = activate(step.mid, sum + cpu::read_or(packing.weights->bias, row, 0));
+        values_.at(row, cell) = activate(step.post, mid + residual);
+      }
+    }
+    if (step.store == chain::no_transfer) return;
+    for_each_element(step.store, [&](MutableArray array, int64_t index, int channel, int cell) {
+      cpu::write(array, index, values_.at(channel, cell));
+    });
+  }
+
+ private:
+  template <class Visit>
+  void for_each_element(int number, const Visit& visit) const {
+    const chain::Transfer& transfer = job_.transfers[number];
+    const MutableArray array{transfer.signal.data,
+                             transfer.is_interleaved ? DataType::f32 : job_.type};
+    const Cells cells = transfer.cells_in(tile_);
+    const int stride = job_.stride.value();
+    for (int channel = 0; channel < transfer.channels; ++channel) {
+      for (int cell = cells.first; cell < cells.end; ++cell) {
+        const int64_t position = transfer.first_position(tile_, stride) + int64_t{cell} * stride;
+        const int64_t index = transfer.is_interleaved
+                                  ? position * chain::interleaved_width(transfer.channels) + channel
+                                  : channel * transfer.signal.channel_stride + position;
+        visit(array, tile_.sample * transfer.signal.batch_stride + index, channel, cell);
+      }
+    }
+  }
+
+  [[nodiscard]] Values load(int number) const {
+    Values loaded(job_.fold);
+    for_each_element(number, [&](MutableArray array, int64_t index, int channel, int cell) {
+      loaded.at(channel, cell) = cpu::read(array, index);
+    });
+    return loaded;
+  }
+
+  Values stage(const chain::Step& step, const chain::Packing& packing,
+               const chain::StepCells& cells) {
+    const LayerWeights& weights = *packing.weights;
+    Values operand(job_.fold);
+    const Activation pre = Activation::leaky_relu(step.pre_slope);
+    for (int c = 0; c < packing.layer->in_channels; ++c) {
+      for (int cell = 0; cell < cells.input_groups * chain::group_columns * job_.fold; ++cell) {
+        double value = values_.at(c, cell);
+        if (step.has_norm) {
+          value -= cpu::read(weights.running_mean, c);
+          value /= std::sqrt(cpu::read(weights.running_var, c) + packing.layer->eps);
+          value = value * cpu::read_or(weights.gamma, c, 1) + cpu::read_or(weights.beta, c, 0);
+        }
+        operand.at(c, cell) =
+            cells.inputs.holds(cell) ? activate(pre, static_cast<float>(value)) : 0;
+      }
+    }
+    return operand;
+  }
+
+  float multiply(const chain::Step& step, const chain::StepDetails& details, Values& operand,
+                 int row, int cell) const {
+    const int parity = cell % job_.fold;
+    int source = cell - parity + step.shift;
+    float sum = 0;
+    for (int turn = 0; turn < step.turns; source += step.advances[turn++ % 2]) {
+      const int tap = details.layout.tap_of(turn + job_.fold - 1 - parity);
+      for (int c = 0; c < details.in_channels; ++c) {
+        const int index = (row * details.in_channels + c) * details.layout.taps + tap;
+        sum += operand.or_nan(c, source) * (tap < 0 ? 0 : cpu::read(details.weight, index));
+      }
+    }
+    return sum;
+  }
+
+  const chain::Job& job_;
+  chain::Tile tile_;
+  Values values_;
+  Values kept_;
+};
+
+/// Each turn finds its blocks where it looks in its slot.
+void check_fills(const chain::Job& job) {
+  const chain::Fill* next = job.fills;
+  for (int i = 0; i < job.step_count; ++i) {
+    const chain::Step& step = job.steps[i];
+    const chain::WeightLayout& layout = job.details[i].layout;
+    for (int turn = 0; turn < step.turns; ++turn) {
+      if (turn % step.turns_per_fill == 0) ++next;
+      const int bytes = next[-1].size * chain::Fill::unit;
+      const int in_slot = turn % step.turns_per_fill * layout.block_bytes();
+      const int wanted = step.packed + chain::channel_table_bytes + turn * layout.block_bytes();
+      if (next[-1].start * chain::Fill::unit + in_slot != wanted ||
+          in_slot + layout.bytes_of(1) > bytes || bytes > job.slot_bytes) {
+        throw Error("a fill does not hold its turns");
+      }
+    }
+  }
+  if (next != job.fills + job.fill_count) throw Error("the fills are miscounted");
+}
+
+}  // namespace
+
+void ChainEmulator::pack(std::span<const chain::Packing> packings,
+                         const Context& /*context*/) const {
+  packings_.clear();
+  for (const chain::Packing& packing : packings) {
+    std::memset(packing.packed, 0xff, chain::packed_bytes(packing.layout));
+    packings_.emplace(packing.packed, packing);
+  }
+}
+
+void ChainEmulator::run(const chain::Job& job, const Context& /*context*/) const {
+  jobs_.push_back(job);
+  check_fills(job);
+  for (int index = 0; index < job.tiles; ++index) {
+    TileEmulator tile(job, index);
+    for (int i = 0; i < job.step_count; ++i)
+      tile.run(job.steps[i], job.details[i], packings_.at(job.packed + job.steps[i].packed));
+  }
+}
+
+}  // namespace atrous::test
