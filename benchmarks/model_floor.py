@@ -18,8 +18,9 @@ def needed_multiply_adds(model: nn.Module, sample: Tensor) -> tuple[int, int]:
     for layer in model.modules():
         if isinstance(layer, nn.Conv1d | nn.ConvTranspose1d):
             layer.register_forward_hook(lambda layer, _, y: calls.append((layer, y)))
-    output = model(sample.double())
-    gradients = torch.autograd.grad(output, [y for _, y in calls], torch.rand_like(output))
+    with torch.backends.cudnn.flags(enabled=False):  # Its search is slow, and not all are exact.
+        output = model(sample.double())
+        gradients = torch.autograd.grad(output, [y for _, y in calls], torch.rand_like(output))
     total = 0
     for (layer, _), gradient in zip(calls, gradients, strict=True):
         positions = gradient.abs().sum((0, 1)).nonzero()
