@@ -108,8 +108,10 @@ def _parts(machine: Machine, function: FunctionType, code: CodeType, arguments: 
     reader, name = machine.reader, machine.reader.variable(function)
     if type(function.__globals__) is not dict:
         raise Stop(f"the globals of {function.__name__} are not a plain dictionary")
-    scopes = reader.adopt(function.__globals__), reader.adopt(function.__builtins__)  # type: ignore[attr-defined]
-    parts = Function(code, *scopes, tuple(map(OuterCell, function.__closure__ or ())))
+    scope, builtin_scope = (
+        reader.adopt(getattr(function, field)) for field in ("__globals__", "__builtins__")
+    )
+    parts = Function(code, scope, builtin_scope, tuple(map(OuterCell, function.__closure__ or ())))
     if arguments < code.co_argcount:
         parts.defaults = reader.load(f"{name}.__defaults__")
     if code.co_kwonlyargcount and (defaults := reader.load(f"{name}.__kwdefaults__")) is not None:
