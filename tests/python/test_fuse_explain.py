@@ -6,6 +6,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import atrous
+from atrous._network import Stage
 
 
 def row(report, path):
@@ -75,6 +76,19 @@ def test_it_counts_the_convolutions_of_a_forward_that_runs_as_written():
     assert "1 of 2 convolutions fused\nLatest call: 75.0%" in report
     assert f"{line_of(forward, 1)}Move the convolutions" in report
     assert f"{line_of(forward, 2)}Only convolutions with stride=1" in report
+
+
+def test_it_lists_networks_and_their_chains(monkeypatch):
+    model = atrous.fuse(stack().eval())
+    with torch.no_grad():
+        model(signal())
+    # Only Hopper makes chains.
+    monkeypatch.setattr("atrous._network.Network.stages", lambda *_: [Stage((1, 2), True)])
+    assert atrous.explain(model).endswith(
+        "Networks:\n"
+        "  0.conv1 ... 1.conv2    4 layers in one call\n"
+        "    0.conv2 ... 1.conv1  a chain of 2"
+    )
 
 
 def test_it_gathers_the_calls_of_parts():

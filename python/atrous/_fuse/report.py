@@ -58,9 +58,10 @@ class _Findings:
         self.stock[Row(path, reason, own)] = None
 
     def add_network(self, paths: list[str], chains: list[tuple[int, ...]]) -> None:
-        spans = (f"{len(chain)} from {paths[chain[0]]} to {paths[chain[-1]]}" for chain in chains)
-        text = f"{len(paths)} layers in one call" + "".join(f"; a chain of {s}" for s in spans)
-        self.networks[Row(f"{paths[0]} ... {paths[-1]}", text)] = None
+        self.networks[Row(f"{paths[0]} ... {paths[-1]}", f"{len(paths)} layers in one call")] = None
+        for chain in chains:
+            span = f"  {paths[chain[0]]} ... {paths[chain[-1]]}"
+            self.networks[Row(span, f"a chain of {len(chain)}")] = None
 
 
 def explain(model: nn.Module) -> str:

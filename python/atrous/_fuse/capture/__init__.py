@@ -11,13 +11,13 @@ from torch import nn
 
 from atrous._fuse.capture import calls
 from atrous._fuse.capture.attributes import attribute
-from atrous._fuse.capture.guards import Guards, Line
+from atrous._fuse.capture.guards import Guards
 from atrous._fuse.capture.machine import Args, Kwargs, Machine, locate
 from atrous._fuse.capture.reader import PLACEHOLDER
 from atrous._fuse.capture.values import MOVE_IT, Stop
 from atrous._fuse.graph import Graph, Obstacle
 
-__all__ = ["PLACEHOLDER", "Args", "Capture", "Guards", "Kwargs", "Line", "capture"]
+__all__ = ["PLACEHOLDER", "Args", "Capture", "Kwargs", "capture"]
 
 
 @dataclass(frozen=True)
