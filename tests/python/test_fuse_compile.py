@@ -1,5 +1,7 @@
 """torch.compile keeps a fused model's kernels, and notices when the model changes."""
 
+import copy
+
 import networks
 import pytest
 import torch
@@ -91,6 +93,21 @@ def test_changes_after_compiling():
         change(stock)
         change(fused)
         assert_same(stock, compiled, signal(), gradients=False)
+
+
+@pytest.mark.parametrize("keeps_the_original", [True, False])
+def test_a_shallow_copy_compiles_as_itself(keeps_the_original):
+    stock, fused = twins(build(lambda m, x: m.conv(x) * m.gain, conv=conv(), gain=1))
+    other = copy.copy(fused)
+    other.gain = 3
+    call, calls = compile_and_watch(lambda model, x: model(x), fullgraph=True)
+    x = signal()
+    if keeps_the_original:
+        torch.testing.assert_close(call(fused, x), stock(x))
+    else:
+        del fused
+    torch.testing.assert_close(call(other, x), 3 * stock(x))
+    assert count(calls, "conv1d") == 0
 
 
 def test_what_cannot_be_fused_still_compiles():

@@ -59,7 +59,11 @@ class Redirect(Transparent):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.module()
-        if module is None or not is_dynamo_compiling():
+        if is_dynamo_compiling():
+            from torch._dynamo.comptime import comptime  # Importing Dynamo takes a second.
+
+            comptime(_take_module_from_caller)
+        else:
             caller = sys._getframe(1)
             if caller.f_code is _CALLER and caller.f_locals["self"] is not module:
                 module = caller.f_locals["self"]
@@ -73,6 +77,13 @@ class Redirect(Transparent):
             self._bind(module)
         elif module.__dict__ is not bound.__dict__:
             module.__dict__[SLOT] = Redirect(module, self.programs)
+
+
+def _take_module_from_caller(context: Any) -> None:
+    """Asks who calls among the frames that torch.compile follows, which sys._getframe can't see."""
+    frame = context._i_will_not_complain_if_bc_breaks_InstructionTranslator()
+    if frame.parent is not None and frame.parent.f_code is _CALLER:
+        frame.symbolic_locals["module"] = frame.parent.symbolic_locals["self"]
 
 
 def _unpickle(version: int, module: nn.Module | None) -> Redirect:

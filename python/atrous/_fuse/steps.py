@@ -50,8 +50,9 @@ class FunctionalNorm:
         momentum: float,
         eps: float,
     ) -> None:
-        self.running_mean, self.running_var, self.num_batches_tracked = mean, var, None
-        self.weight, self.bias, self.training = weight, bias, training
+        self._parameters = {"weight": weight, "bias": bias}
+        self._buffers = {"running_mean": mean, "running_var": var, "num_batches_tracked": None}
+        self.training = training
         self.momentum, self.eps, self.track_running_stats = momentum, eps, mean is not None
 
 
