@@ -21,7 +21,7 @@ from atrous._fuse.graph import Location, Obstacle
 from atrous._fuse.steps import Site, Step
 from atrous._interception import Transparent, are_plain
 from atrous._journal import journal, note
-from atrous._layer import Layer
+from atrous._layer import Layer, same_padding
 
 _ATEN = torch._C._VariableFunctions
 _CONV, _TRANSPOSED = _ATEN.conv1d, _ATEN.conv_transpose1d
@@ -77,9 +77,9 @@ def _convolve(
         narrow = autocast_type(x)
         if narrow is not None and not (tensor_reason(x) or tensor_reason(weight)):
             x, weight = x.to(narrow), weight.to(narrow)
-        half, odd = divmod((weight.shape[2] - 1) * dilation, 2)
-        if padding is None and odd:
-            x, padding = torch.constant_pad_nd(x, (0, 1)), (half, half)
+        left, right = same_padding(weight.shape[2], dilation)
+        if padding is None and left != right:
+            x, padding = torch.constant_pad_nd(x, (0, 1)), (left, left)
     step = Step(site, Layer(dilation, *padding or (0, 0)), pads_same=padding is None)
     return step.run(x, weight, bias, None, None, is_usual_context())
 
@@ -113,8 +113,9 @@ def convolves_itself(module: nn.Module) -> bool:
 
 def should_catch(module: nn.Module, is_known_to_convolve: bool = False) -> bool:
     """Attention leaves its fast path under any function mode."""
-    has_attention = any(isinstance(child, nn.MultiheadAttention) for child in module.modules())
-    return not has_attention and (is_known_to_convolve or convolves_itself(module))
+    return (is_known_to_convolve or convolves_itself(module)) and not any(
+        isinstance(child, nn.MultiheadAttention) for child in module.modules()
+    )
 
 
 def _leads_to_a_convolution(member: Any, depth: int) -> bool:

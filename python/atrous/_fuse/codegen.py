@@ -73,18 +73,17 @@ class Body:
         return lines
 
     def _block(self, block: Block) -> list[str]:
-        nodes = block.nodes
-        if block.add is None or block.residual is None:
-            whole = self._step(block, nodes, Layer(post=_activation(block.mid)))
-            self._whole[block.y] = whole
-            self.sites.append(whole.site)
-            return [*self._try(block, whole), *indent(self._stock(nodes, nodes))]
-        head, tail = nodes[: nodes.index(block.add)], nodes[nodes.index(block.add) :]
-        ends = Layer(mid=_activation(block.mid), post=_activation(block.post))
-        whole = self._step(block, nodes, ends)
-        branch = self._step(block, head, Layer(post=_activation(block.mid)))
-        self._whole[block.y] = whole
+        nodes, mid = block.nodes, _activation(block.mid)
+        add = None if block.residual is None else block.add
+        # Without a sum, `mid` runs as `post`, whose backward pass repeats no convolution.
+        last = Layer(post=mid)
+        ends = last if add is None else Layer(mid=mid, post=_activation(block.post))
+        whole = self._whole[block.y] = self._step(block, nodes, ends)
         self.sites.append(whole.site)
+        if add is None:
+            return [*self._try(block, whole), *indent(self._stock(nodes, nodes))]
+        head, tail = nodes[: nodes.index(add)], nodes[nodes.index(add) :]
+        branch = self._step(block, head, last)
         apart = [*self._try(block, branch), *indent(self._stock(head, nodes))]
         return [*self._try(block, whole), *indent([*apart, *self._stock(tail, nodes)])]
 

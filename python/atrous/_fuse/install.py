@@ -70,9 +70,8 @@ def why_never_fused(module: nn.Module) -> str | None:
 
 def _convolves(module: nn.Module) -> bool:
     weights = (w for w in module.parameters(recurse=False) if not nn.parameter.is_lazy(w))
-    is_list = isinstance(module, nn.ParameterList | nn.ParameterDict)
     has_filters = any(weight.dim() == 3 for weight in weights)
-    return has_filters or (not is_list and not why_never_fused(module) and convolves_itself(module))
+    return has_filters or (why_never_fused(module) is None and convolves_itself(module))
 
 
 def _may_fuse(module: nn.Module) -> bool:

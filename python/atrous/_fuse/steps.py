@@ -161,7 +161,8 @@ class Step:
         if self.keeps_x is Keep.WITHOUT_GRADIENT:
             return keep_unless_saved(x, state)
         if self.keeps_x is Keep.IF_COPIED:
-            pads = self.pads_same and (taps - 1) * self.layer.dilation % 2 == 1
+            left, right = same_padding(taps, self.layer.dilation)
+            pads = self.pads_same and left != right
             return x.clone() if pads or (self.adds and _autocast_narrows(x)) else x
         return x.clone()
 
