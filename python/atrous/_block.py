@@ -109,6 +109,7 @@ def run_layer(
 ) -> Tensor:
     """`norm` is read, not called, unless stock PyTorch runs the layer."""
     state = NO_NORM if norm is None else read_norm(norm)
+    saves_x = norm is not None and is_grad_enabled() and weight.requires_grad
     # The usual call pays for these tests only. The rest take the longer way.
     if (
         is_usual_context()
@@ -119,7 +120,6 @@ def run_layer(
         and (norm is None or is_usual_norm(norm, state))
         and not is_patched
     ):
-        saves_x = norm is not None and is_grad_enabled() and weight.requires_grad
         kept = keep_unless_saved(x, state) if saves_x else x
         y = run_eagerly(kept, weight, bias, state, residual, layer, _backends.forced)
         if journal.entries is not None:
@@ -130,7 +130,11 @@ def run_layer(
     reason = stock_reason(x) if are_plain(x, weight, bias, residual, *state[:4]) else SUBCLASS
     reason = "one of PyTorch's functions is patched" if is_patched else reason
     reason = recall(run_layer, reason, reason)
-    y = (run_kernels if reason is None else stock_block)(x, weight, bias, norm, residual, layer)
+    if reason is None:
+        kept = keep_unless_saved(x, state) if saves_x else x
+        y = run_kernels(kept, weight, bias, norm, residual, layer)
+    else:
+        y = stock_block(x, weight, bias, norm, residual, layer)
     if not is_dynamo_compiling():
         note(id(weight), weight, y, reason)
     return y

@@ -216,12 +216,14 @@ def test_biases_may_change_before_the_backward_pass(kind, create_graph):
     assert_close(*results, 1e-3)
 
 
-@pytest.mark.parametrize("kind", ["block", "fuse"])
-def test_an_input_that_a_frozen_norm_does_not_save_may_change(kind):
+@pytest.mark.parametrize("context", [contextlib.nullcontext, lambda: torch.device("cpu")])
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_input_that_a_frozen_norm_does_not_save_may_change(kind, context):
     results = []
     for model in pair_of(kind):
         model.norm.requires_grad_(False)
         x = torch.linspace(-1, 1, 5 * WIDTH).view(1, WIDTH, 5)
-        x += model(x)
+        with context():
+            x += model(x)
         results.append(torch.autograd.grad(x.sum(), model.conv.weight))
     assert_close(*results)
