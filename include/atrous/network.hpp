@@ -3,51 +3,16 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <span>
-#include <variant>
 #include <vector>
 
 #include "atrous/context.hpp"
+#include "atrous/graph.hpp"
 #include "atrous/layer.hpp"
 #include "atrous/views.hpp"
 
 // Inference through a whole graph of layers, in one call.
 namespace atrous {
-
-/// Each node gives one tensor, which has the node's index. A node reads only earlier ones.
-/// Inputs and layers are also numbered among themselves, in the same order.
-struct Graph {
-  struct Input {
-    std::int64_t channels = 0;
-  };
-  struct Conv {
-    Layer layer{};
-    int x = 0;
-    std::optional<int> residual{};
-  };
-  /// Of two tensors of one shape.
-  struct Sum {
-    int first = 0;
-    int second = 0;
-  };
-  /// Drops positions at the ends.
-  struct Crop {
-    int x = 0;
-    std::int64_t left = 0;
-    std::int64_t right = 0;
-  };
-  using Node = std::variant<Input, Conv, Sum, Crop>;
-
-  std::vector<Node> nodes{};
-  std::vector<int> outputs{};
-
-  /// Returns the new tensor.
-  int add(const Node& node) {
-    nodes.push_back(node);
-    return static_cast<int>(nodes.size()) - 1;
-  }
-};
 
 struct NetworkShape {
   std::int64_t batch = 0;
@@ -61,7 +26,8 @@ struct NetworkShape {
 /// All pointers are on the context's device. Outputs overlap neither inputs nor each other.
 struct NetworkArgs {
   std::span<const Signal> inputs{};
-  std::span<const LayerWeights> weights{};  ///< Of each layer. They are read anew on every call.
+  /// Of each node that has weights. They are read anew on every call.
+  std::span<const LayerWeights> weights{};
   std::span<const MutableSignal> outputs{};
 };
 

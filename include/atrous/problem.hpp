@@ -10,11 +10,22 @@ constexpr int size_of(DataType type) { return type == DataType::f32 ? 4 : 2; }
 
 /// An elementwise function. The default is the identity.
 struct Activation {
-  enum class Kind : std::uint8_t { leaky_relu };
+  /// A Problem takes only leaky ReLUs. A network takes all.
+  enum class Kind : std::uint8_t {
+    leaky_relu,
+    gelu,
+    gelu_tanh,
+    silu,
+    elu,
+    tanh,
+    sigmoid,
+    prelu,  ///< A leaky ReLU whose slope is the channel's `weight`.
+    snake,  ///< x + sin(weight * x)^2 / (beta + slope), with the channel's `weight` and `beta`.
+  };
 
   Kind kind = Kind::leaky_relu;
   /// The kind's parameter. A leaky ReLU multiplies negative values by it: it is finite and not
-  /// negative, and 0 is ReLU.
+  /// negative, and 0 is ReLU. It is also ELU's alpha.
   float slope = 1;
 
   static constexpr Activation relu() { return {Kind::leaky_relu, 0}; }

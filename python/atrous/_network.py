@@ -9,19 +9,25 @@ import torch
 from torch import Tensor
 
 from atrous import _native
-from atrous._layer import Layer
+from atrous._layer import Activation, Layer
 
 # A graph's table holds the version, and then each entry's kind and fields.
 # bindings/torch/network_cache.cpp reads it.
-_VERSION = 1
+_VERSION = 2
 _INPUT, _LAYER, _SUM, _CROP, _OUTPUT = range(5)
+_PRODUCT, _CHANNELS, _PAD, _SCALE, _ACTIVATE, _NORMALIZE, _SOFTMAX = range(5, 12)
+
+# Numbered as in include/atrous/layer.hpp and graph.hpp.
+DENSE, TRANSPOSED, DEPTHWISE = range(3)
+PADDING_MODES = ("constant", "reflect", "replicate", "circular")
+NO_STATISTICS, RUNNING, BATCH, GROUP, POSITION = range(5)
 
 _run_network: Callable[..., list[Tensor]] = _native._kernel("_run_network")
 _network_stages: Callable[..., list[int]] = _native._kernel("_network_stages")
 
 
 class Norm(NamedTuple):
-    """A norm with running statistics, and which of its parameters it has."""
+    """A norm's epsilon, and which of its parameters it has."""
 
     eps: float
     gamma: bool = True
@@ -51,8 +57,8 @@ class Network:
     ) -> list[Tensor] | None:
         """The outputs, or None if the inputs do not fit the graph.
 
-        `parameters` has each layer's weight, bias, gamma, beta, running mean and running variance
-        in turn, less those that it lacks.
+        `parameters` has each node's weight, bias, gamma, beta, running mean and running variance
+        in turn, less those that it lacks. Those with a value for each channel may have any shape.
         """
         return _run_network(self._table, inputs, parameters, flags) or None
 
@@ -87,8 +93,13 @@ class Graph:
         residual: int | None = None,
         bias: bool = True,
         norm: Norm | None = None,
+        stride: int = 1,
+        form: int = DENSE,
     ) -> int:
-        out_channels, in_channels, kernel_size = weight_shape
+        """The norm has running statistics."""
+        first, second, kernel_size = weight_shape
+        in_channels = second if form == DENSE else first
+        out_channels = second if form == TRANSPOSED else first
         eps, gamma, beta = norm or (0.0, False, False)
         return self._add(
             _LAYER,
@@ -96,6 +107,7 @@ class Graph:
             *(layer.dilation, layer.pad_left, layer.pad_right),
             *(0 if norm is None else _native.RUNNING_STATISTICS, eps),
             *(*layer.pre, *layer.mid, *layer.post),
+            *(stride, form),
             *(bias, gamma, beta),
             *((x, False) if residual is None else (x, True, residual)),
         )
@@ -105,6 +117,28 @@ class Graph:
 
     def crop(self, x: int, left: int, right: int) -> int:
         return self._add(_CROP, x, left, right)
+
+    def product(self, first: int, second: int) -> int:
+        return self._add(_PRODUCT, first, second)
+
+    def channels(self, x: int, first: int, count: int) -> int:
+        return self._add(_CHANNELS, x, first, count)
+
+    def pad(self, x: int, left: int, right: int, mode: str = "constant") -> int:
+        return self._add(_PAD, x, left, right, PADDING_MODES.index(mode))
+
+    def scale(self, x: int, factor: float, offset: float = 0.0) -> int:
+        return self._add(_SCALE, x, factor, offset)
+
+    def activate(self, x: int, activation: Activation, shared: bool = False) -> int:
+        """PReLU takes a weight, and Snake a weight and a beta: one in all if `shared`."""
+        return self._add(_ACTIVATE, x, *activation, shared)
+
+    def normalize(self, x: int, statistics: int, norm: Norm, groups: int = 1) -> int:
+        return self._add(_NORMALIZE, x, statistics, groups, *norm)
+
+    def softmax(self, x: int, log: bool = False) -> int:
+        return self._add(_SOFTMAX, x, log)
 
     def finish(self, outputs: Sequence[int]) -> Network:
         return Network([*self._table, *(value for y in outputs for value in (_OUTPUT, y))])
