@@ -20,7 +20,7 @@ std::vector<Schedule::OutputShape> Schedule::output_shapes() const {
   std::vector<OutputShape> shapes;
   shapes.reserve(program.outputs.size());
   for (const graph::View& output : program.outputs) {
-    shapes.push_back({program.channels[output.tensor], plan_->ranges.extent(output).size()});
+    shapes.push_back({output.channels, plan_->ranges.extent(output).size()});
   }
   return shapes;
 }
@@ -28,11 +28,16 @@ std::vector<Schedule::OutputShape> Schedule::output_shapes() const {
 std::size_t Schedule::workspace_bytes() const { return plan_->workspace_bytes(); }
 
 std::vector<Schedule::Stage> Schedule::stages() const {
+  const graph::Program& program = *plan_->program;
   std::vector<Stage> stages;
   for (const graph::Launch& launch : plan_->launches) {
     Stage stage{.layers = {}, .is_chain = launch.chain != nullptr};
     for (int i = launch.first; i < launch.first + launch.count; ++i) {
-      if (const auto& layer = plan_->program->operations[i].layer) stage.layers.push_back(*layer);
+      const graph::Operation& operation = program.operations[i];
+      if (operation.layer) stage.layers.push_back(program.sources[*operation.layer].conv);
+      if (const auto* filter = operation.ending<graph::Pass::Filter>()) {
+        stage.layers.push_back(filter->conv);
+      }
     }
     if (!stage.layers.empty()) stages.push_back(std::move(stage));
   }

@@ -36,7 +36,8 @@ void require_parameter(const char* name, Function function, float parameter) {
 
 void require_activation(const char* name, Activation activation) {
   const auto kind = static_cast<std::size_t>(activation.kind);
-  require(kind < activation_kinds, name, " has an unknown kind of activation, ", kind);
+  require(kind < activation_kinds, name, " must be a leaky ReLU outside a network, but has kind ",
+          kind);
   with_kind(activation,
             [&](auto function) { require_parameter(name, function, activation.slope); });
 }

@@ -12,8 +12,34 @@ namespace {
 constexpr std::size_t remembered_networks = 64;
 
 // python/atrous/_network.py writes the version, and then each entry's kind and fields.
-constexpr int table_version = 1;
-enum class Entry : std::uint8_t { input, layer, sum, crop, output };
+constexpr int table_version = 2;
+enum class Entry : std::uint8_t {
+  input,
+  layer,
+  sum,
+  crop,
+  output,
+  product,
+  channels,
+  pad,
+  scale,
+  activate,
+  normalize,
+  softmax
+};
+
+/// Which of its optional parameters a node has.
+struct Options {
+  bool has_bias = true;
+  bool has_gamma = true;
+  bool has_beta = true;
+
+  [[nodiscard]] bool leaves_out(const graph::Parameter& parameter) const {
+    return (parameter.member == &LayerWeights::bias && !has_bias) ||
+           (parameter.member == &LayerWeights::gamma && !has_gamma) ||
+           (parameter.member == &LayerWeights::beta && !has_beta);
+  }
+};
 
 class TableReader {
  public:
@@ -45,10 +71,47 @@ class TableReader {
   }
 
   // A braced list is evaluated in order.
-  Activation activation() { return {choice<Activation::Kind>(), static_cast<float>(number())}; }
+  Graph::Node node(Entry entry, Options& options) {
+    switch (entry) {
+      case Entry::input:
+        return Graph::Input{integer()};
+      case Entry::layer:
+        return conv(options);
+      case Entry::sum:
+        return Graph::Sum{tensor(), tensor()};
+      case Entry::crop:
+        return Graph::Crop{tensor(), integer(), integer()};
+      case Entry::product:
+        return Graph::Product{tensor(), tensor()};
+      case Entry::channels:
+        return Graph::Channels{tensor(), integer(), integer()};
+      case Entry::pad:
+        return Graph::Pad{tensor(), integer(), integer(), choice<Graph::Pad::Mode>()};
+      case Entry::scale:
+        return Graph::Scale{tensor(), real(), real()};
+      case Entry::activate:
+        return Graph::Activate{tensor(), activation(), flag()};
+      case Entry::normalize: {
+        const Graph::Normalize norm{tensor(), choice<graph::Statistics>(), integer(), number()};
+        options = {.has_gamma = flag(), .has_beta = flag()};
+        return norm;
+      }
+      case Entry::softmax:
+        return Graph::Softmax{tensor(), flag()};
+      default:
+        refuse("the graph's table holds an unknown kind of entry");
+    }
+  }
 
-  KnownNetwork::Signature signature() {
-    return {.layer = {.in_channels = integer(),
+  int tensor() { return integer<int>(); }
+
+ private:
+  bool flag() { return integer<bool>(); }
+  float real() { return static_cast<float>(number()); }
+  Activation activation() { return {choice<Activation::Kind>(), real()}; }
+
+  Graph::Conv conv(Options& options) {
+    const Layer layer{.in_channels = integer(),
                       .out_channels = integer(),
                       .kernel_size = integer(),
                       .dilation = integer(),
@@ -58,13 +121,13 @@ class TableReader {
                       .eps = number(),
                       .pre = activation(),
                       .mid = activation(),
-                      .post = activation()},
-            .has_bias = integer<bool>(),
-            .has_gamma = integer<bool>(),
-            .has_beta = integer<bool>()};
+                      .post = activation(),
+                      .stride = integer(),
+                      .form = choice<Layer::Form>()};
+    options = {flag(), flag(), flag()};
+    return {layer, tensor(), flag() ? std::optional(tensor()) : std::nullopt};
   }
 
- private:
   std::span<const double> rest_;
 };
 
@@ -91,50 +154,41 @@ KnownNetwork& KnownNetwork::find(const Tensor& table) {
   return newest_first.front();
 }
 
-KnownNetwork::KnownNetwork(std::span<const double> table)
-    : table_(table.begin(), table.end()), network_(read_table()) {}
-
-Graph KnownNetwork::read_table() {
+KnownNetwork::KnownNetwork(std::span<const double> table) : table_(table.begin(), table.end()) {
   TableReader reader(table_);
   if (const auto version = reader.integer(); version != table_version) {
     refuse("the graph's table has version ", version, ", but this atrous reads ", table_version);
   }
-  Graph graph;
+  std::vector<Options> options;
   while (!reader.is_done()) {
-    switch (reader.choice<Entry>()) {
-      case Entry::input:
-        graph.add(Graph::Input{input_channels_.emplace_back(reader.integer())});
-        break;
-      case Entry::layer: {
-        const auto& [layer, bias, gamma, beta] = signatures_.emplace_back(reader.signature());
-        parameter_count_ += 1 + bias + gamma + beta + (layer.norm == Norm::none ? 0 : 2);
-        Graph::Conv conv{.layer = layer, .x = reader.integer<int>()};
-        if (reader.integer<bool>()) conv.residual = reader.integer<int>();
-        graph.add(conv);
-        break;
-      }
-      case Entry::sum:
-        graph.add(Graph::Sum{reader.integer<int>(), reader.integer<int>()});
-        break;
-      case Entry::crop:
-        graph.add(Graph::Crop{reader.integer<int>(), reader.integer(), reader.integer()});
-        break;
-      case Entry::output:
-        graph.outputs.push_back(reader.integer<int>());
-        break;
-      default:
-        refuse("the graph's table holds an unknown kind of entry");
+    if (const auto entry = reader.choice<Entry>(); entry == Entry::output) {
+      graph_.outputs.push_back(reader.tensor());
+    } else {
+      graph_.add(reader.node(entry, options.emplace_back()));
     }
   }
-  return graph;
+  const std::vector<std::int64_t> channels = graph::check_nodes(graph_);
+  for (std::size_t i = 0; i < channels.size(); ++i) {
+    const Graph::Node& node = graph_.nodes[i];
+    if (std::holds_alternative<Graph::Input>(node)) input_channels_.push_back(channels[i]);
+    std::vector<graph::Parameter> parameters = graph::parameters_of(node, channels[i]);
+    if (parameters.empty()) continue;
+    const bool has_batch_norm = parameters.back().member == &LayerWeights::running_var;
+    std::erase_if(parameters,
+                  [&](const auto& parameter) { return options[i].leaves_out(parameter); });
+    parameter_count_ += parameters.size();
+    signatures_.push_back(
+        {std::move(parameters), std::holds_alternative<Graph::Conv>(node), has_batch_norm});
+  }
 }
 
 const std::optional<Schedule>& KnownNetwork::schedule(const NetworkShape& shape, Place place,
                                                       const Context& context) {
   Request request{shape, place, selected_backend(context), context.shared_memory_limit};
   if (request == last_request_) return last_schedule_;
+  if (!network_) network_.emplace(graph_);
   try {
-    last_schedule_ = network_.schedule(shape, context);
+    last_schedule_ = network_->schedule(shape, context);
   } catch (const Error&) {
     last_schedule_.reset();
   }

@@ -6,18 +6,18 @@
 #include <vector>
 
 #include "atrous/network.hpp"
+#include "graph/nodes.hpp"
 #include "tensors.hpp"
 
 namespace atrous::binding {
 
 class KnownNetwork {
  public:
-  /// A layer, and which of its optional parameters the caller passes.
+  /// The parameters that the caller passes for a node that has weights.
   struct Signature {
-    Layer layer;
-    bool has_bias;
-    bool has_gamma;
-    bool has_beta;
+    std::vector<graph::Parameter> parameters;
+    bool is_layer;
+    bool has_batch_norm;
   };
 
   /// Of a table from python/atrous/_network.py. It lasts until this thread's next call of `find`.
@@ -25,6 +25,7 @@ class KnownNetwork {
 
   explicit KnownNetwork(std::span<const double> table);
 
+  [[nodiscard]] const Graph& graph() const { return graph_; }
   [[nodiscard]] const std::vector<std::int64_t>& input_channels() const { return input_channels_; }
   [[nodiscard]] const std::vector<Signature>& signatures() const { return signatures_; }
   [[nodiscard]] std::size_t parameter_count() const { return parameter_count_; }
@@ -43,13 +44,12 @@ class KnownNetwork {
     bool operator==(const Request&) const = default;
   };
 
-  Graph read_table();
-
   std::vector<double> table_;
   std::vector<std::int64_t> input_channels_;
   std::vector<Signature> signatures_;
   std::size_t parameter_count_ = 0;
-  Network network_;
+  Graph graph_;
+  std::optional<Network> network_;  // Made for inference, which a graph may never see.
   std::optional<Request> last_request_;
   std::optional<Schedule> last_schedule_;
 };

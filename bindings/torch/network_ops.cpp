@@ -41,19 +41,13 @@ class ParameterReader {
       : next_(parameters.begin()), views_(views), type_(type), is_autocast_(flags.autocast()) {}
 
   LayerWeights read(const KnownNetwork::Signature& signature) {
-    const Layer& layer = signature.layer;
-    LayerWeights weights{
-        .weight =
-            take("weight", {layer.out_channels, layer.in_channels, layer.kernel_size}, type_)};
-    if (signature.has_bias) weights.bias = take("bias", {layer.out_channels}, type_);
-    const auto of_norm = [&](const char* name) {
-      return take(name, {layer.in_channels}, DataType::f32);
-    };
-    if (signature.has_gamma) weights.gamma = of_norm("the norm's weight");
-    if (signature.has_beta) weights.beta = of_norm("the norm's bias");
-    if (layer.norm != Norm::none) {
-      weights.running_mean = of_norm("running_mean");
-      weights.running_var = of_norm("running_var");
+    LayerWeights weights;
+    for (const auto& [name, member, shape, is_optional] : signature.parameters) {
+      const bool is_of_norm = member != &LayerWeights::weight && member != &LayerWeights::bias;
+      // Models spell a value for each channel in many shapes, such as (1, channels, 1).
+      const bool has_own_shape = !signature.is_layer && next_->numel() == shape.front();
+      weights.*member = take(name, has_own_shape ? next_->sizes() : Shape(shape),
+                             is_of_norm && signature.has_batch_norm ? DataType::f32 : type_);
     }
     return weights;
   }

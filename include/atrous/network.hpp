@@ -51,7 +51,8 @@ class Schedule {
 
   [[nodiscard]] std::vector<OutputShape> output_shapes() const;
   [[nodiscard]] std::size_t workspace_bytes() const;
-  /// In the order of their launches. Layers that no output needs are in none.
+  /// In the order of their launches. Layers that no output needs are in none, and a strided or
+  /// transposed one can be in two.
   [[nodiscard]] std::vector<Stage> stages() const;
 
   /// The context has the device, back end and shared-memory limit that it had in `schedule`.

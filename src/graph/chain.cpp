@@ -57,6 +57,10 @@ class ChainMaker {
     int64_t channels = 0;
     for (int i = 0; i < count_; ++i) {
       if (!operations_[i].layer) return false;
+      const View x = operations_[i].x;
+      if (!program_.has_all_channels(x) ||
+          !program_.has_all_channels(operations_[i].addend.value_or(x)))
+        return false;
       // The kernel applies `pre` as it rounds, which needs a result no larger than the input.
       const Activation pre = layer(i).pre;
       if (pre.kind != Activation::Kind::leaky_relu || pre.slope > 1) return false;

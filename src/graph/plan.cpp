@@ -5,7 +5,10 @@
 
 #include "backends.hpp"
 #include "graph/arena.hpp"
+#include "graph/passes.hpp"
 #include "graph/refuse.hpp"
+#include "graph/weights.hpp"
+#include "pass_kernels.hpp"
 
 namespace atrous::graph {
 namespace {
@@ -43,7 +46,7 @@ void place_inputs_and_outputs(Plan& plan) {
   for (std::size_t i = 0; i < program.outputs.size(); ++i) {
     const View output = program.outputs[i];
     Storage& storage = plan.storage[output.tensor];
-    if (storage.home == Home::nowhere &&
+    if (storage.home == Home::nowhere && program.has_all_channels(output) &&
         plan.ranges.needed(output.tensor) == plan.ranges.extent(output)) {
       storage = {.home = Home::output, .place = i, .first = output.left};
     }
@@ -96,6 +99,14 @@ Storage place_in_arena(const Plan& plan, int tensor, bool is_interleaved, Arena&
   return storage;
 }
 
+Storage place_moments(const Plan& plan, const Operation& operation, Arena& arena) {
+  const Graph::Normalize& norm = operation.ending<Pass::Measure>()->norm;
+  const bool is_by_position = norm.statistics == Statistics::position;
+  const int64_t count = is_by_position ? plan.ranges.extent(operation.x).size() : norm.groups;
+  return {.home = Home::arena,
+          .place = arena.take(plan.shape.batch * count * sizeof(pass::Moments))};
+}
+
 void release_operands(const Plan& plan, const Launch& launch, Arena& arena) {
   for (const Operation& operation : operations_of(plan, launch)) {
     operation.for_each_operand([&](View view) {
@@ -119,7 +130,9 @@ void place_intermediates(Plan& plan) {
       const int result = operations[i].result;
       const bool is_stored =
           !launch.chain || launch.chain->job.steps[i].store != chain::no_transfer;
-      if (is_stored && plan.storage[result].home == Home::nowhere) {
+      if (operations[i].ending<Pass::Measure>() != nullptr) {
+        plan.storage[result] = place_moments(plan, operations[i], arena);
+      } else if (is_stored && plan.storage[result].home == Home::nowhere) {
         plan.storage[result] = place_in_arena(plan, result, is_interleaved[result], arena);
       }
     }
@@ -136,6 +149,10 @@ std::size_t measure_scratch(const Plan& plan, const Context& context) {
   std::size_t bytes = 0;
   for (const Launch& launch : plan.launches) {
     const Operation& operation = plan.program->operations[launch.first];
+    if (operation.ending<Pass::Measure>() != nullptr) {
+      const pass::Measure measure = measure_of(plan, operation);
+      bytes = std::max(bytes, pass_kernels(plan.backend).workspace_bytes(measure));
+    }
     if (launch.chain || !operation.layer) continue;
     const Problem problem = plan.problem_of(plan.program->layers[*operation.layer], operation);
     bytes = std::max(bytes, kernels.forward_workspace_bytes(problem, context));
@@ -147,19 +164,20 @@ std::size_t measure_scratch(const Plan& plan, const Context& context) {
 
 Plan::Plan(std::shared_ptr<const Program> shared_program, const NetworkShape& network_shape,
            const Context& context, const NetworkKernels& network_kernels)
-    : program(std::move(shared_program)),
+    : program(fit_to_lengths(std::move(shared_program), network_shape.lengths)),
       shape(network_shape),
       backend(selected_backend(context)),
       shared_memory_limit(context.shared_memory_limit),
       kernels(&network_kernels),
       chain_kernels(network_kernels.chains(context)),
       ranges(*program, shape.lengths),
-      storage(program->nodes.size()) {
+      storage(program->channels.size()) {
   check_size(*this);
   if (shape.batch == 0) return;
   list_launches(*this, context);
   place_inputs_and_outputs(*this);
   place_intermediates(*this);
+  derived_bytes = graph::derived_bytes(*program, shape.type);
   scratch_bytes = measure_scratch(*this, context);
 }
 
@@ -173,6 +191,24 @@ Problem Plan::problem_of(const Layer& layer, const Operation& operation) const {
   problem.type = shape.type;
   problem.allow_tf32 = shape.allow_tf32;
   return problem;
+}
+
+MutableSignal Plan::signal(View view, int64_t first, const NetworkArgs& args,
+                           std::byte* arena) const {
+  const Storage& stored = storage[view.tensor];
+  MutableSignal signal;
+  if (stored.home == Home::input) {
+    const Signal& input = args.inputs[stored.place];
+    signal = {const_cast<void*>(input.data), input.batch_stride, input.channel_stride};
+  } else if (stored.home == Home::output) {
+    signal = args.outputs[stored.place];
+  } else {
+    signal = {arena + stored.place, stored.batch_stride, stored.channel_stride};
+  }
+  const int64_t offset =
+      view.first_channel * signal.channel_stride + view.left + first - stored.first;
+  signal.data = static_cast<std::byte*>(signal.data) + offset * size_of(shape.type);
+  return signal;
 }
 
 bool Plan::is_copied(std::size_t output) const {

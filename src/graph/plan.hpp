@@ -36,11 +36,14 @@ struct Plan {
        const NetworkKernels& kernels);
 
   [[nodiscard]] std::size_t workspace_bytes() const {
-    return arena_bytes + packed_bytes + scratch_bytes;
+    return arena_bytes + derived_bytes + packed_bytes + scratch_bytes;
   }
 
   /// An operation's layer, on just the positions that are needed.
   [[nodiscard]] Problem problem_of(const Layer& layer, const Operation& operation) const;
+  /// A view from its position `first` on. Nothing writes to an input.
+  [[nodiscard]] MutableSignal signal(View view, int64_t first, const NetworkArgs& args,
+                                     std::byte* arena) const;
   /// Whether an output is a copy of a tensor that lives elsewhere.
   [[nodiscard]] bool is_copied(std::size_t output) const;
 
@@ -54,8 +57,10 @@ struct Plan {
   std::vector<Launch> launches;
   std::vector<Storage> storage;  ///< Of each tensor.
 
-  // The workspace holds the arena, the chains' packed weights, and the layer kernel's workspace.
+  // The workspace holds the arena, the derived weights, the chains' packed weights, and the
+  // kernels' own workspace.
   std::size_t arena_bytes = 0;
+  std::size_t derived_bytes = 0;
   std::size_t packed_bytes = 0;
   std::size_t scratch_bytes = 0;
 };

@@ -2,63 +2,63 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
+#include <memory>
+#include <span>
 #include <vector>
 
 #include "atrous/network.hpp"
 #include "graph/chain_option.hpp"
+#include "graph/nodes.hpp"
+#include "graph/operation.hpp"
 
 namespace atrous::graph {
 
-using std::int64_t;
-
-/// No length, padding or crop is larger, so that sums of them cannot overflow.
-inline constexpr int64_t max_length = int64_t{1} << 40;
-
-/// A tensor without some positions at its ends. Crops become views, and never run.
-struct View {
-  int tensor = 0;
-  int64_t left = 0;
-  int64_t right = 0;
+/// A tensor is as long as a node, and some positions more.
+struct Length {
+  int node = 0;
+  int64_t extra = 0;
 };
 
-/// result = layer(x) with `addend` as its residual, or else x + addend.
-struct Operation {
-  std::optional<int> layer;
-  View x;
-  std::optional<View> addend;
-  int result = 0;
-
-  template <class Visit>
-  void for_each_operand(const Visit& visit) const {
-    visit(x);
-    if (addend) visit(*addend);
-  }
-};
-
-/// Tensors keep the graph's numbers.
+/// Tensors have numbers of their own, since a node can give several or none.
 struct Program {
-  explicit Program(const Graph& graph);
+  Program() = default;
+  /// For inference. `node_lengths`, if given, tells which operands have their position repeated.
+  explicit Program(const Graph& graph, std::span<const int64_t> node_lengths = {});
 
   /// Of an operation that has one.
   [[nodiscard]] const Layer& layer_of(const Operation& operation) const {
     return layers[operation.layer.value_or(0)];
   }
+  [[nodiscard]] bool has_all_channels(View view) const {
+    return view.channels == channels[view.tensor];
+  }
+  [[nodiscard]] bool is_whole(View view) const {
+    return has_all_channels(view) && view.left == 0 && view.right == 0;
+  }
 
-  std::vector<Graph::Node> nodes;
-  std::vector<int64_t> channels;  ///< Of each tensor.
+  Graph graph;
+  std::vector<int64_t> node_channels;
+  std::vector<std::vector<Parameter>> parameters;  ///< Of each node that has weights.
+
+  // Of each tensor:
+  std::vector<int64_t> channels;
+  std::vector<Length> lengths;
+  /// The last operation that reads it. Outputs are read after all operations.
+  std::vector<int> last_readers;
+
   std::vector<int> inputs;
-  std::vector<Layer> layers;
+  std::vector<Layer> layers;         ///< All dense, of stride 1, and with only leaky ReLUs.
+  std::vector<LayerSource> sources;  ///< Of each of those.
   std::vector<Operation> operations;
   std::vector<View> outputs;
-  /// For each tensor, the last operation that reads it. Outputs are read after all operations.
-  std::vector<int> last_readers;
   std::vector<ChainOption> chain_options;
 };
 
-constexpr int64_t span_of(const Layer& layer) { return (layer.kernel_size - 1) * layer.dilation; }
+/// Whether a sum or a product repeats an operand's only position at these lengths.
+bool stretches(const Graph& graph, std::span<const int64_t> node_lengths);
 
-/// For an empty batch of f32.
-Problem problem_of(const Layer& layer, int64_t length);
+/// The program itself, or another for its graph if these lengths stretch an operand.
+std::shared_ptr<const Program> fit_to_lengths(std::shared_ptr<const Program> program,
+                                              std::span<const int64_t> input_lengths);
 
 }  // namespace atrous::graph

@@ -1,6 +1,5 @@
 #include "graph/ranges.hpp"
 
-#include "graph/refuse.hpp"
 #include "plan/arithmetic.hpp"
 
 namespace atrous::graph {
@@ -9,59 +8,21 @@ namespace {
 /// Layers read whole multiples of this, so that a result and its residual are aligned alike.
 constexpr int64_t aligned_positions = 8;
 
-/// Gives a node's length.
-struct Measurer {
-  const std::vector<int64_t>& lengths;
-  std::span<const int64_t> input_lengths;
-
-  int64_t operator()(const Graph::Input& /*input*/) {
-    const int64_t length = input_lengths.front();
-    input_lengths = input_lengths.subspan(1);
-    return length;
-  }
-  int64_t operator()(const Graph::Conv& conv) const {
-    const int64_t padded = lengths[conv.x] + conv.layer.pad_left + conv.layer.pad_right;
-    const int64_t span = span_of(conv.layer);
-    if (padded <= span) {
-      refuse("the padded length, ", padded, ", is less than the dilated kernel's span, ", span + 1);
-    }
-    if (conv.residual) expect_length("the residual", *conv.residual, padded - span);
-    return padded - span;
-  }
-  int64_t operator()(const Graph::Sum& sum) const {
-    expect_length("the second term", sum.second, lengths[sum.first]);
-    return lengths[sum.first];
-  }
-  int64_t operator()(const Graph::Crop& crop) const {
-    if (crop.left + crop.right >= lengths[crop.x]) {
-      refuse("a crop of ", crop.left, " and ", crop.right, " leaves nothing of length ",
-             lengths[crop.x]);
-    }
-    return lengths[crop.x] - crop.left - crop.right;
-  }
-
-  void expect_length(const char* name, int tensor, int64_t length) const {
-    if (lengths[tensor] != length) {
-      refuse(name, " has length ", lengths[tensor], ", but must have length ", length);
-    }
-  }
-};
+/// Whether a pass can run on any range of positions.
+bool is_local(const Operation& operation) {
+  const auto has_table_of_positions = [](const Step& step) {
+    return step.settings.statistics == Statistics::position;
+  };
+  return (operation.is_pointwise() || operation.ending<Pass::Softmax>() != nullptr) &&
+         std::ranges::none_of(operation.pass.steps, has_table_of_positions);
+}
 
 std::vector<int64_t> measure(const Program& program, std::span<const int64_t> input_lengths) {
-  if (input_lengths.size() != program.inputs.size()) {
-    refuse("the network has ", program.inputs.size(), " inputs, but the shape has ",
-           input_lengths.size(), " lengths");
-  }
-  std::vector<int64_t> lengths(program.nodes.size());
-  Measurer measurer{lengths, input_lengths};
-  for (std::size_t i = 0; i < lengths.size(); ++i) {
-    check_part("node", i, [&] {
-      lengths[i] = std::visit(measurer, program.nodes[i]);
-      if (lengths[i] < 1 || lengths[i] > max_length) {
-        refuse("a length must be 1 to ", max_length, ", but is ", lengths[i]);
-      }
-    });
-  }
+  const std::vector<int64_t> of_nodes =
+      measure_lengths(program.graph.nodes, program.node_channels, input_lengths);
+  std::vector<int64_t> lengths;
+  lengths.reserve(program.lengths.size());
+  for (const auto [node, extra] : program.lengths) lengths.push_back(of_nodes[node] + extra);
   return lengths;
 }
 
@@ -74,12 +35,23 @@ Ranges::Ranges(const Program& program, std::span<const int64_t> input_lengths)
     if (it->layer) {
       push_back_through(program.layers[*it->layer], *it);
     } else {
-      need(it->x.tensor, needed(it->result).moved(it->x.left));
+      push_back_through_pass(*it);
     }
     if (const auto& addend = it->addend) {
       need(addend->tensor, needed(it->result).moved(addend->left));
     }
   }
+}
+
+void Ranges::push_back_through_pass(const Operation& operation) {
+  if (!is_local(operation)) {
+    needed_[operation.result] = extent({operation.result});
+    return operation.for_each_operand([&](View view) { need(view.tensor, extent(view)); });
+  }
+  operation.for_each_operand([&](View view) {
+    const Range all = extent(view);
+    need(view.tensor, all.size() == 1 ? all : needed(operation.result).moved(view.left));
+  });
 }
 
 void Ranges::push_back_through(const Layer& layer, const Operation& operation) {

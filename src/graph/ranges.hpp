@@ -53,6 +53,7 @@ class Ranges {
  private:
   void need(int tensor, Range range) { needed_[tensor] = hull(needed_[tensor], range); }
   void push_back_through(const Layer& layer, const Operation& operation);
+  void push_back_through_pass(const Operation& operation);
 
   std::vector<int64_t> lengths_;
   std::vector<Range> needed_;

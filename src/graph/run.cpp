@@ -1,7 +1,10 @@
 #include "graph/run.hpp"
 
 #include "backends.hpp"
+#include "graph/passes.hpp"
 #include "graph/refuse.hpp"
+#include "graph/weights.hpp"
+#include "pass_kernels.hpp"
 #include "validate.hpp"
 
 namespace atrous::graph {
@@ -51,13 +54,9 @@ void check(const Plan& plan, const NetworkArgs& args, const Context& context) {
   }
   check_count("inputs", args.inputs.size(), program.inputs.size());
   check_count("outputs", args.outputs.size(), program.outputs.size());
-  check_count("sets of weights", args.weights.size(), program.layers.size());
+  check_count("sets of weights", args.weights.size(), program.parameters.size());
   if (plan.shape.batch > 0) check_signals(args);
-  for (std::size_t i = 0; i < program.layers.size(); ++i) {
-    check_part("layer", i, [&] {
-      validate(problem_of(program.layers[i], max_length), forward_args(args.weights[i]));
-    });
-  }
+  check_weights(program, args.weights);
   validate_workspace(context, plan.workspace_bytes());
 }
 
@@ -68,13 +67,18 @@ class Runner {
         program_(*plan.program),
         args_(args),
         arena_(static_cast<std::byte*>(context.workspace)),
+        packed_(arena_ + plan.arena_bytes + plan.derived_bytes),
+        weights_(program_, args.weights, plan.shape.type, arena_ + plan.arena_bytes),
         context_(context),
         kernels_(selected_kernels(context)) {
-    context_.workspace = arena_ + plan.arena_bytes + plan.packed_bytes;
+    context_.workspace = packed_ + plan.packed_bytes;
     context_.workspace_bytes = plan.scratch_bytes;
   }
 
   void run() const {
+    if (!weights_.derivations.empty()) {
+      pass_kernels(plan_.backend).derive(weights_.derivations, context_);
+    }
     const std::vector<chain::Packing> packings = list_packings();
     if (!packings.empty()) plan_.chain_kernels->pack(packings, context_);
     std::span<const chain::Packing> unused = packings;
@@ -94,10 +98,7 @@ class Runner {
       follows_half = launch.chain && launch.chain->is_halved;
     }
     for (std::size_t i = 0; i < program_.outputs.size(); ++i) {
-      if (!plan_.is_copied(i)) continue;
-      const View output = program_.outputs[i];
-      sum(output.tensor, plan_.ranges.extent(output).size(), signal(output.tensor, output.left), {},
-          args_.outputs[i]);
+      if (plan_.is_copied(i)) copy_output(plan_, i, args_, arena_, context_);
     }
   }
 
@@ -105,12 +106,12 @@ class Runner {
   /// Of all chains' steps, in order.
   [[nodiscard]] std::vector<chain::Packing> list_packings() const {
     std::vector<chain::Packing> packings;
-    std::byte* packed = arena_ + plan_.arena_bytes;
+    std::byte* packed = packed_;
     for (const Launch& launch : plan_.launches) {
       for (int i = 0; launch.chain && i < launch.count; ++i) {
         const int layer = program_.operations[launch.first + i].layer.value_or(0);
         const chain::WeightLayout& layout = launch.chain->job.details[i].layout;
-        packings.push_back({&program_.layers[layer], &args_.weights[layer], layout, packed});
+        packings.push_back({&program_.layers[layer], &weights_.of_layers[layer], layout, packed});
         packed += chain::packed_bytes(layout);
       }
     }
@@ -125,7 +126,7 @@ class Runner {
     for (int i = 0; i < job.transfer_count; ++i) {
       const Storage& storage = plan_.storage[launch.tensors[i]];
       chain::Transfer& transfer = job.transfers[i];
-      transfer.signal = signal(launch.tensors[i], storage.first);
+      transfer.signal = signal({launch.tensors[i]}, storage.first);
       transfer.origin -= storage.first;
       transfer.is_interleaved = storage.is_interleaved;
     }
@@ -147,55 +148,27 @@ class Runner {
   }
 
   void run_alone(const Operation& operation) const {
-    const Range needed = plan_.ranges.needed(operation.result);
-    const MutableSignal result = signal(operation.result, needed.first);
-    const auto aligned = [&](View view) { return signal(view.tensor, view.left + needed.first); };
-    const Signal addend = operation.addend ? aligned(*operation.addend) : Signal{};
-    if (!operation.layer) {
-      return sum(operation.result, needed.size(), aligned(operation.x), addend, result);
-    }
+    if (!operation.layer) return run_pass(plan_, operation, args_, arena_, context_);
     const Layer& layer = program_.layers[*operation.layer];
     const Problem problem = plan_.problem_of(layer, operation);
-    ForwardArgs args = forward_args(args_.weights[*operation.layer]);
-    const Range window = plan_.ranges.window(layer, operation);
-    args.x = signal(operation.x.tensor, window.first + problem.pad_left);
-    args.residual = addend;
-    args.y = result;
+    const int64_t first = plan_.ranges.needed(operation.result).first;
+    ForwardArgs args = forward_args(weights_.of_layers[*operation.layer]);
+    args.x = signal(operation.x, first - layer.pad_left + problem.pad_left);
+    if (operation.addend) args.residual = signal(*operation.addend, first);
+    args.y = signal({operation.result}, first);
     kernels_.forward(problem, args, context_);
   }
 
-  void sum(int tensor, int64_t length, Signal first, Signal second, MutableSignal result) const {
-    plan_.kernels->sum({.batch = plan_.shape.batch,
-                        .channels = program_.channels[tensor],
-                        .length = length,
-                        .type = plan_.shape.type,
-                        .first = first,
-                        .second = second,
-                        .result = result},
-                       context_);
-  }
-
-  /// A tensor from `position` on. Nothing writes to an input.
-  [[nodiscard]] MutableSignal signal(int tensor, int64_t position) const {
-    const Storage& storage = plan_.storage[tensor];
-    MutableSignal signal;
-    if (storage.home == Storage::Home::input) {
-      const Signal& input = args_.inputs[storage.place];
-      signal = {const_cast<void*>(input.data), input.batch_stride, input.channel_stride};
-    } else if (storage.home == Storage::Home::output) {
-      signal = args_.outputs[storage.place];
-    } else {
-      signal = {arena_ + storage.place, storage.batch_stride, storage.channel_stride};
-    }
-    const int64_t offset = (position - storage.first) * size_of(plan_.shape.type);
-    signal.data = static_cast<std::byte*>(signal.data) + offset;
-    return signal;
+  [[nodiscard]] MutableSignal signal(View view, int64_t first) const {
+    return plan_.signal(view, first, args_, arena_);
   }
 
   const Plan& plan_;
   const Program& program_;
   const NetworkArgs& args_;
   std::byte* arena_;
+  std::byte* packed_;
+  ProgramWeights weights_;
   Context context_;
   const Kernels& kernels_;
 };

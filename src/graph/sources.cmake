@@ -6,10 +6,15 @@ target_sources(atrous PRIVATE
   src/graph/chain_option.cpp
   src/graph/cost_model.cpp
   src/graph/cut.cpp
+  src/graph/lowering.cpp
+  src/graph/nodes.cpp
+  src/graph/passes.cpp
   src/graph/plan.cpp
   src/graph/program.cpp
   src/graph/ranges.cpp
+  src/graph/rewrites.cpp
   src/graph/run.cpp
+  src/graph/weights.cpp
   src/network.cpp
   src/network_kernels.cpp)
 

@@ -119,7 +119,7 @@ TEST(Network, BadGraphsAreRefusedByNode) {
   EXPECT_EQ(complaint_about(Graph::Conv{three_taps, 0, 1}),
             "node 2: the residual has 3 channels, but must have 2");
   EXPECT_EQ(complaint_about(Graph::Conv{trained, 0}),
-            "node 2: a network takes only Norm::none and Norm::running");
+            "node 2: inference takes no batch statistics");
   EXPECT_EQ(complaint_about(Graph::Conv{undilated, 0}),
             "node 2: dilation must be at least 1, but is 0");
   EXPECT_TRUE(complaint_about(Graph::Crop{0, -1, 0}).starts_with("node 2: a crop must be 0 to"));
@@ -164,7 +164,7 @@ TEST(Network, ARefusedRunWritesNothing) {
     return complaint([&] { schedule.run(args, workspace.context()); });
   };
   EXPECT_EQ(complaint_about({x, std::vector{good, LayerWeights{}}, y}),
-            "layer 1: weight is missing");
+            "set of weights 1: weight is missing");
   EXPECT_EQ(complaint_about({x, std::vector{good}, y}),
             "the network takes 2 sets of weights, but got 1");
   EXPECT_EQ(complaint_about({std::vector{Signal{}}, weights, y}), "input 0 is missing");

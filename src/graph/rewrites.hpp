@@ -1,0 +1,24 @@
+// Each rewrite saves trips through memory, and leaves only operations that an output needs.
+#pragma once
+
+#include <vector>
+
+#include "graph/program.hpp"
+
+namespace atrous::graph {
+
+/// Returns how often each tensor is read after that.
+std::vector<int> drop_unused(Program& program);
+
+std::vector<int> find_last_readers(const Program& program);
+
+/// Whether a norm without statistics of its own goes into the weights of the layer before it.
+enum class NormFolding : bool { off, on };
+
+/// Layers take over the leaky ReLUs, zero pads and sums around them. Passes have one step at most.
+void fold_into_layers(Program& program, NormFolding norms);
+
+/// A pass takes over the steps that make its values.
+void fuse_passes(Program& program);
+
+}  // namespace atrous::graph

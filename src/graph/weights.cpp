@@ -1,0 +1,74 @@
+#include "graph/weights.hpp"
+
+#include "graph/arena.hpp"
+#include "graph/refuse.hpp"
+
+namespace atrous::graph {
+namespace {
+
+std::size_t room_for(int64_t count, DataType type) {
+  return round_up(static_cast<std::size_t>(count) * size_of(type), Arena::alignment);
+}
+std::size_t weight_bytes(const Layer& layer, DataType type) {
+  return room_for(layer.out_channels * layer.in_channels * layer.kernel_size, type);
+}
+std::size_t bias_bytes(const Layer& layer) { return room_for(layer.out_channels, DataType::f32); }
+
+}  // namespace
+
+void check_weights(const Program& program, std::span<const LayerWeights> given) {
+  for (std::size_t i = 0; i < given.size(); ++i) {
+    int expected = 0;
+    for (const Parameter& parameter : program.parameters[i]) {
+      const bool is_given = (given[i].*parameter.member).data != nullptr;
+      if (!is_given && !parameter.is_optional) {
+        refuse("set of weights ", i, ": ", parameter.name, " is missing");
+      }
+      expected += is_given;
+    }
+    const auto& [weight, bias, gamma, beta, mean, var] = given[i];
+    for (const Array array : {weight, bias, gamma, beta, mean, var}) {
+      expected -= array.data != nullptr;
+    }
+    if (expected != 0) refuse("set of weights ", i, " holds an array that its node does not take");
+  }
+}
+
+std::size_t derived_bytes(const Program& program, DataType type) {
+  std::size_t bytes = 0;
+  for (const Operation& operation : program.operations) {
+    if (!operation.layer || !program.sources[*operation.layer].derivation) continue;
+    const Layer& layer = program.layer_of(operation);
+    bytes += weight_bytes(layer, type) + bias_bytes(layer);
+  }
+  return bytes;
+}
+
+ProgramWeights::ProgramWeights(const Program& program, std::span<const LayerWeights> given,
+                               DataType type, std::byte* memory)
+    : of_layers(program.layers.size()) {
+  for (const Operation& operation : program.operations) {
+    if (!operation.layer) continue;
+    const Layer& layer = program.layer_of(operation);
+    const LayerSource& source = program.sources[*operation.layer];
+    LayerWeights& weights = of_layers[*operation.layer];
+    weights = given[source.weights];
+    if (layer.norm == Norm::none) weights = {weights.weight, weights.bias};  // A pass has taken it.
+    if (!source.derivation) continue;
+
+    pass::Derivation& derivation = derivations.emplace_back(*source.derivation);
+    derivation.source = weights.weight;
+    derivation.source_bias = weights.bias;
+    if (source.norm) derivation.norm = given[*source.norm];
+    derivation.weight = {memory, type};
+    memory += weight_bytes(layer, type);
+    if (!source.is_partial && (source.norm || weights.bias.data != nullptr)) {
+      derivation.bias = reinterpret_cast<float*>(memory);
+    }
+    memory += bias_bytes(layer);
+    weights.weight = derivation.weight;
+    weights.bias = {derivation.bias, DataType::f32};
+  }
+}
+
+}  // namespace atrous::graph
