@@ -28,4 +28,8 @@ class PassKernels {
 /// For a back end that this build has.
 const PassKernels& pass_kernels(Backend backend);
 
+namespace cpu {
+const PassKernels& pass_kernels(Backend backend);
+}
+
 }  // namespace atrous
