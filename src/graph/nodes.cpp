@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "graph/refuse.hpp"
+#include "pass_activations.hpp"
 #include "validate.hpp"
 
 namespace atrous::graph {
@@ -13,10 +14,6 @@ using Kind = Activation::Kind;
 
 /// A strided layer's phases count as channels, which kernels hold in 32 bits.
 constexpr int64_t max_stride = int64_t{1} << 20;
-
-bool has_weights(Activation activation) {
-  return activation.kind == Kind::prelu || activation.kind == Kind::snake;
-}
 
 template <class Enum>
 void check_choice(const char* name, Enum choice, Enum last) {
@@ -62,7 +59,8 @@ void check_layer(Layer layer) {
   check_choice("norm", layer.norm, Norm::batch);
   for (Activation* activation : {&layer.pre, &layer.mid, &layer.post}) {
     check_activation(*activation);
-    if (has_weights(*activation)) refuse("an activation with weights needs a node of its own");
+    if (pass::has_weights(activation->kind))
+      refuse("an activation with weights needs a node of its own");
     *activation = {};
   }
   if (static_cast<double>(layer.kernel_size) * static_cast<double>(layer.dilation) >= max_length) {
@@ -304,7 +302,7 @@ std::vector<Parameter> parameters_of(const Graph::Node& node, int64_t channels) 
     add_norm(parameters, norm->statistics, channels);
   } else if (const auto* const activate = std::get_if<Graph::Activate>(&node)) {
     const std::vector<int64_t> shape{activate->shares_weights ? 1 : channels};
-    if (has_weights(activate->activation)) {
+    if (pass::has_weights(activate->activation.kind)) {
       parameters.push_back({"weight", &LayerWeights::weight, shape});
     }
     if (activate->activation.kind == Kind::snake) {

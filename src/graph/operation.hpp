@@ -66,7 +66,7 @@ struct Pass {
   };
 
   std::vector<Step> steps{};
-  std::variant<Map, Filter, Measure, Softmax> end{};
+  std::variant<Map, Filter, Measure, Softmax> end = Map{};
 
   /// Whether each result comes from the same channel and position of x and of the operands.
   [[nodiscard]] bool is_pointwise() const {
