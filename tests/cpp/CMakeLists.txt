@@ -4,6 +4,7 @@ find_package(Threads REQUIRED)
 file(GLOB test_sources CONFIGURE_DEPENDS *_test.cpp)
 file(GLOB support_sources CONFIGURE_DEPENDS support/*.cpp)
 add_executable(atrous_tests ${test_sources} ${support_sources}
+                            ${PROJECT_SOURCE_DIR}/src/reference/graph.cpp
                             ${PROJECT_SOURCE_DIR}/src/reference/passes.cpp
                             ${PROJECT_SOURCE_DIR}/src/reference/reference.cpp)
 target_include_directories(atrous_tests PRIVATE . ${PROJECT_SOURCE_DIR}/src)

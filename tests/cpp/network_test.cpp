@@ -12,7 +12,7 @@ namespace {
 
 NetworkCase random_case(std::uint64_t seed) {
   Random random(seed);
-  const auto [graph, lengths] = random_graph(random);
+  const auto [graph, lengths] = random_graph(random, {.has_all_nodes = seed % 3 > 0});
   const DataType type = random.pick({DataType::f32, DataType::f32, DataType::f16, DataType::bf16});
   return {graph, {.batch = random.between(1, 3), .lengths = lengths, .type = type}, seed};
 }
@@ -123,6 +123,12 @@ TEST(Network, BadGraphsAreRefusedByNode) {
   EXPECT_EQ(complaint_about(Graph::Conv{undilated, 0}),
             "node 2: dilation must be at least 1, but is 0");
   EXPECT_TRUE(complaint_about(Graph::Crop{0, -1, 0}).starts_with("node 2: a crop must be 0 to"));
+  EXPECT_EQ(complaint_about(Graph::Channels{1, 2, 2}),
+            "node 2: x has 3 channels, so not 2 from channel 2");
+  EXPECT_EQ(complaint_about(Graph::Normalize{1, graph::Statistics::group, 2}),
+            "node 2: 3 channels do not make 2 equal groups");
+  EXPECT_EQ(complaint_about(Graph::Activate{0, {Activation::Kind{99}}}),
+            "node 2: there is no kind of activation 99");
   EXPECT_EQ(complaint_about(Graph::Sum{0, 0}, {}), "the graph has no outputs");
   EXPECT_EQ(complaint_about(Graph::Sum{0, 0}, {-1}), "output 0: tensor -1 does not exist yet");
 }

@@ -2,97 +2,14 @@
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <utility>
 
 #include "graph/run.hpp"
+#include "reference/graph.hpp"
 
 namespace atrous::test {
 namespace {
-
-class GraphDrawer {
- public:
-  GraphDrawer(Random& random, GraphLimits limits)
-      : random_(random),
-        narrow_(random.between(1, limits.channels)),
-        wide_(random.between(narrow_, limits.channels)),
-        unit_(random.pick({1, 1, 2, 5})) {
-    const int64_t length = random.between(1, random.pick({int64_t{20}, limits.length}));
-    for (int i = random.pick({1, 1, 2}); i > 0; --i) {
-      const int64_t channels = random.pick({narrow_, wide_});
-      add(Graph::Input{channels}, channels, length);
-      result_.lengths.push_back(length);
-    }
-  }
-
-  SizedGraph draw() {
-    for (int64_t i = random_.between(0, 12); i > 0; --i) {
-      const int x = random_.between(0, 4) > 0 ? last() : any();
-      const auto [channels, length] = shapes_[x];
-      if (const int64_t kind = random_.between(0, 9); kind == 0) {
-        crop(x, random_.between(0, (length - 1) / 2), random_.between(0, (length - 1) / 2));
-      } else if (kind == 1) {
-        add(Graph::Sum{x, partner(channels, length).value_or(x)}, channels, length);
-      } else {
-        add_layer(x);
-      }
-    }
-    result_.graph.outputs = {last()};
-    while (random_.between(0, 2) == 0) result_.graph.outputs.push_back(any());
-    return result_;
-  }
-
- private:
-  [[nodiscard]] int last() const { return static_cast<int>(shapes_.size()) - 1; }
-  int any() { return static_cast<int>(random_.between(0, last())); }
-
-  int add(const Graph::Node& node, int64_t channels, int64_t length) {
-    shapes_.push_back({channels, length});
-    return result_.graph.add(node);
-  }
-
-  int crop(int x, int64_t left, int64_t right) {
-    return add(Graph::Crop{x, left, right}, shapes_[x].channels, shapes_[x].length - left - right);
-  }
-
-  /// A recent tensor, cropped to this shape.
-  std::optional<int> partner(int64_t channels, int64_t length) {
-    for (int x = last(); x >= 0; --x) {
-      const int64_t spare = shapes_[x].length - length;
-      if (shapes_[x].channels != channels || spare < 0 || random_.between(0, 2) == 0) continue;
-      const int64_t left = random_.pick({spare / 2, spare, random_.between(0, spare)});
-      return spare == 0 ? x : crop(x, left, spare - left);
-    }
-    return std::nullopt;
-  }
-
-  void add_layer(int x) {
-    const auto [channels, length] = shapes_[x];
-    Layer layer{.in_channels = channels,
-                .out_channels = random_.pick({narrow_, wide_, channels}),
-                .kernel_size = random_.pick({1, 1, 2, 3, 3, 4, 7, 11}),
-                .dilation = unit_ * random_.pick({1, 1, 1, 2, 3}),
-                .norm = random_.pick({Norm::none, Norm::running})};
-    const int64_t span = graph::span_of(layer);
-    layer.pad_left = random_.pick({span / 2, span / 2, span, random_.between(0, span + 30)});
-    layer.pad_right = random_.between(0, 3) > 0 ? std::max<int64_t>(span - layer.pad_left, 0)
-                                                : random_.between(0, span + 30);
-    if (random_.between(0, 5) == 0) layer.pad_left = layer.pad_right = 0;
-    if (length + layer.pad_left + layer.pad_right <= span) layer.pad_left = span;
-    for (Activation* activation : {&layer.pre, &layer.mid, &layer.post}) {
-      *activation = Activation::leaky_relu(random_.pick({1.F, 1.F, 1.F, 0.F, 0.1F, 1.5F}));
-    }
-    const int64_t out_length = length + layer.pad_left + layer.pad_right - span;
-    const auto residual = random_.coin() ? partner(layer.out_channels, out_length) : std::nullopt;
-    add(Graph::Conv{layer, x, residual}, layer.out_channels, out_length);
-  }
-
-  Random& random_;
-  int64_t narrow_;
-  int64_t wide_;
-  int64_t unit_;
-  SizedGraph result_;
-  std::vector<Schedule::OutputShape> shapes_;
-};
 
 Layer same_length(int64_t in_channels, int64_t out_channels, int64_t kernel_size = 1,
                   int64_t dilation = 1) {
@@ -100,30 +17,30 @@ Layer same_length(int64_t in_channels, int64_t out_channels, int64_t kernel_size
   return {in_channels, out_channels, kernel_size, dilation, pad, pad};
 }
 
-NetworkCase::Parameters draw_parameters(const Layer& layer, DataType type, Random& random) {
-  const auto draw = [&](int64_t size, double low, double high) {
-    Tensor tensor(random.pick({type, DataType::f32}), size);
-    random.fill(tensor, low, high);
-    return tensor;
-  };
-  const int64_t fan_in = layer.in_channels * layer.kernel_size;
-  const double limit = 1.5 / std::sqrt(fan_in);
+NetworkCase::Parameters draw_parameters(const std::vector<graph::Parameter>& wanted, DataType type,
+                                        Random& random) {
   NetworkCase::Parameters drawn;
-  drawn.weight = draw(layer.out_channels * fan_in, -limit, limit);
-  if (random.between(0, 3) > 0) drawn.bias = draw(layer.out_channels, -1, 1);
-  if (layer.norm == Norm::none) return drawn;
-  if (random.between(0, 3) > 0) drawn.gamma = draw(layer.in_channels, -1.5, 1.5);
-  if (random.between(0, 3) > 0) drawn.beta = draw(layer.in_channels, -1, 1);
-  drawn.running_mean = draw(layer.in_channels, -1, 1);
-  drawn.running_var = draw(layer.in_channels, 1, 3);
+  for (const auto& [name, member, shape, is_optional] : wanted) {
+    if (is_optional && random.between(0, 3) == 0) continue;
+    const int64_t size = std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
+    const auto draw = [&](double low, double high) {
+      Tensor tensor(random.pick({type, DataType::f32}), size);
+      random.fill(tensor, low, high);
+      return tensor;
+    };
+    const double limit = 1.5 / std::sqrt(size / shape.front());
+    if (member == &LayerWeights::weight) drawn.weight = draw(-limit, limit);
+    if (member == &LayerWeights::bias) drawn.bias = draw(-1, 1);
+    if (member == &LayerWeights::gamma) drawn.gamma = draw(-1.5, 1.5);
+    // Snake divides by its beta.
+    if (member == &LayerWeights::beta) drawn.beta = is_optional ? draw(-1, 1) : draw(1, 2);
+    if (member == &LayerWeights::running_mean) drawn.running_mean = draw(-1, 1);
+    if (member == &LayerWeights::running_var) drawn.running_var = draw(1, 3);
+  }
   return drawn;
 }
 
 }  // namespace
-
-SizedGraph random_graph(Random& random, GraphLimits limits) {
-  return GraphDrawer(random, limits).draw();
-}
 
 Graph splice_graph(int64_t channels) {
   Graph graph;
@@ -160,14 +77,16 @@ Graph profile_graph() {
 NetworkCase::NetworkCase(Graph case_graph, NetworkShape case_shape, std::uint64_t seed)
     : graph(std::move(case_graph)), shape(std::move(case_shape)) {
   Random random(seed);
-  for (const Graph::Node& node : graph.nodes) {
+  const std::vector<int64_t> channels = graph::check_nodes(graph);
+  for (std::size_t i = 0; i < channels.size(); ++i) {
+    const Graph::Node& node = graph.nodes[i];
     if (const auto* input = std::get_if<Graph::Input>(&node)) {
       const Gaps gaps{random.between(0, 3), random.between(0, 3), random.between(0, 3)};
       const int64_t length = shape.lengths[inputs.size()];
       random.fill(inputs.emplace_back(shape.type, shape.batch, input->channels, length, gaps), -2,
                   2);
-    } else if (const auto* conv = std::get_if<Graph::Conv>(&node)) {
-      parameters.push_back(draw_parameters(conv->layer, shape.type, random));
+    } else if (const auto wanted = graph::parameters_of(node, channels[i]); !wanted.empty()) {
+      parameters.push_back(draw_parameters(wanted, shape.type, random));
     }
   }
 }
@@ -196,40 +115,20 @@ void NetworkCase::run(const Context& context) {
 }
 
 std::vector<Values> NetworkCase::oracle() const {
-  std::vector<Values> values;
-  std::vector<int64_t> lengths;
-  std::size_t input = 0;
-  auto own = parameters.begin();
-  for (const Graph::Node& node : graph.nodes) {
-    Values result;
-    if (const auto* conv = std::get_if<Graph::Conv>(&node)) {
-      Problem problem = graph::problem_of(conv->layer, lengths[conv->x]);
-      problem.batch = shape.batch;
-      result =
-          reference::forward(
-              problem, {values[conv->x], own->weight.values(), own->bias.values(),
-                        conv->residual ? values[*conv->residual] : Values{}, own->gamma.values(),
-                        own->beta.values(), own->running_mean.values(), own->running_var.values()})
-              .y;
-      ++own;
-      lengths.push_back(problem.output_length());
-    } else if (const auto* sum = std::get_if<Graph::Sum>(&node)) {
-      result = values[sum->first];
-      std::ranges::transform(result, values[sum->second], result.begin(), std::plus());
-      lengths.push_back(lengths[sum->first]);
-    } else if (const auto* crop = std::get_if<Graph::Crop>(&node)) {
-      const int64_t length = lengths[crop->x];
-      for (auto row = values[crop->x].begin(); row != values[crop->x].end(); row += length) {
-        result.insert(result.end(), row + crop->left, row + length - crop->right);
-      }
-      lengths.push_back(length - crop->left - crop->right);
-    } else {
-      result = inputs[input].values();
-      lengths.push_back(shape.lengths[input++]);
-    }
-    values.push_back(std::move(result));
-  }
-  return values;
+  std::vector<Values> x(inputs.size());
+  std::vector<reference::Inputs> weights(parameters.size());
+  std::ranges::transform(inputs, x.begin(), &Tensor::values);
+  std::ranges::transform(parameters, weights.begin(), [](const Parameters& own) {
+    return reference::Inputs{{},
+                             own.weight.values(),
+                             own.bias.values(),
+                             {},
+                             own.gamma.values(),
+                             own.beta.values(),
+                             own.running_mean.values(),
+                             own.running_var.values()};
+  });
+  return reference::evaluate(graph, shape, x, weights);
 }
 
 void NetworkCase::expect_correct(const Context& context) {

@@ -5,21 +5,10 @@
 #include "atrous/network.hpp"
 #include "network_kernels.hpp"
 #include "support/harness.hpp"
+#include "support/random_graph.hpp"
 
 namespace atrous::test {
 
-struct SizedGraph {
-  Graph graph;
-  std::vector<int64_t> lengths;  ///< Of the inputs.
-};
-
-struct GraphLimits {
-  int64_t channels = 12;
-  int64_t length = 200;
-};
-
-/// Layers of any padding, with residuals, sums and crops between any tensors that fit.
-SizedGraph random_graph(Random& random, GraphLimits limits = {});
 /// SpliceAI's shape and BPNet's.
 Graph splice_graph(int64_t channels = 32);
 Graph profile_graph();
