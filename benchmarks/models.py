@@ -28,6 +28,7 @@ from model_floor import floor_seconds
 from networks import ProfileNetwork, Vocoder, temporal_network
 from rewritten import rewrite
 from splice_network import SpliceNetwork, load_network
+from steps import Step, inference_step, outcome, relative_error, training_step
 
 PEERS = ("eager", "compiled", "rewritten")
 # The fused model may be this many times as far from full fp32 as eager PyTorch is, plus a floor.
@@ -81,34 +82,25 @@ def compiled_steps(model: nn.Module, x: Tensor, case: Case, peers: list[str]) ->
     return steps
 
 
-def make_step(model: Any, x: Tensor, training: bool) -> Callable[[], tuple[Tensor, ...]]:
-    parameters = list(model.parameters())
-
-    def infer() -> tuple[Tensor, ...]:
-        with torch.no_grad():
-            return (model(x),)
-
-    def train() -> tuple[Tensor, ...]:
-        return torch.autograd.grad(model(x).square().mean(), parameters)
-
-    return train if training else infer
+def make_step(model: Any, x: Tensor, training: bool) -> Step:
+    if training:
+        return training_step(model, (x,), lambda y: y.square().mean())
+    return inference_step(model, (x,))
 
 
-def outcome(step: Callable[[], tuple[Tensor, ...]], case: Case) -> Tensor:
-    torch.manual_seed(1)  # The same dropout for each.
-    values = torch.cat([tensor.flatten() for tensor in step()]).double()
+def comparable(step: Step, case: Case) -> Tensor:
     # A trained network's probabilities are nearly all 0 or 1, which would hide errors.
     are_probabilities = case.build is SpliceNetwork and not case.training
-    return values.clamp(min=1e-30).log() if are_probabilities else values
+    return outcome(step).clamp(min=1e-30).log() if are_probabilities else outcome(step)
 
 
 def check(name: str, steps: dict[str, Any], case: Case) -> dict[str, float]:
     """The relative errors against eager without TF32."""
     with peer_settings(tf32=False):
         torch.backends.cudnn.benchmark = False
-        exact = outcome(steps["eager"], case)
+        exact = comparable(steps["eager"], case)
     errors = {
-        peer: float((outcome(steps[peer], case) - exact).norm() / exact.norm())
+        peer: relative_error(comparable(steps[peer], case), exact)
         for peer in ("eager", "fused", "rewritten")
         if peer in steps
     }
