@@ -6,51 +6,63 @@ github.com/Kuanhao-Chao/OpenSpliceAI, under models/openspliceai-mane/10000nt/.
 """
 
 import argparse
-import pickle
-import re
+import itertools
 import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import command_line
 import torch
-from Bio import SeqIO
+from fasta import Record, read_records
 from matplotlib.figure import Figure
-from splice_network import FLANK, SpliceNetwork, load_network, one_hot
+from site_plot import draw_sites
+from splice_network import FLANK, KINDS, SpliceNetwork, load_network, one_hot
 from torch import Tensor
 from torch.nn import functional
 
 import atrous
 
-KINDS = ("acceptor", "donor")
-COLOURS = ("#0072b2", "#d55e00")
 WINDOW = 200_000  # Bases scored in one call, which bounds the memory that a chromosome takes.
 MOST_PLOTTED = 12
-NOT_A_BASE = re.compile("[^ACGTUNRYSWKMBDHV]", re.IGNORECASE | re.ASCII)
-
-
-def read_sequences(path: Path) -> list[tuple[str, str]]:
-    # The Pearson dialect allows blank lines and comments before the first record.
-    with path.open(encoding="utf-8-sig") as file:
-        records = [(record.id, str(record.seq)) for record in SeqIO.parse(file, "fasta-pearson")]
-    if not records:
-        raise ValueError("it holds no FASTA record, which starts with a line such as '>name'")
-    for name, sequence in records:
-        if not sequence:
-            raise ValueError(f"the sequence {name!r} is empty")
-        if stray := NOT_A_BASE.search(sequence):
-            raise ValueError(f"{stray[0]!r} at position {stray.end()} of {name!r} is not a base")
-    return records
 
 
 @torch.inference_mode()
 def score(network: SpliceNetwork, sequence: str, device: torch.device) -> Tensor:
     """The probabilities (2, L) of an acceptor and a donor. Bases beyond the ends count as N."""
-    windows = []
+    probabilities = torch.empty(len(KINDS), len(sequence))
     for start in range(0, len(sequence), WINDOW):
         first, end = start - FLANK, min(start + WINDOW, len(sequence)) + FLANK
-        dna = one_hot(sequence[max(first, 0) : end])
+        dna = one_hot(sequence[max(first, 0) : end], device)
         dna = functional.pad(dna, (max(-first, 0), max(end - len(sequence), 0)))
-        windows.append(network(dna[None].to(device))[0, 1:].cpu())
-    return torch.cat(windows, dim=1)
+        probabilities[:, start : start + WINDOW] = network(dna[None])[0, 1:]
+    return probabilities
+
+
+def score_records(
+    network: SpliceNetwork, records: Iterable[Record], device: torch.device
+) -> Iterator[tuple[str, Tensor]]:
+    """Short records share a call, and the flank between them, across which nothing reaches."""
+    for group in groups_of(records):
+        joined = score(network, ("N" * FLANK).join(sequence for _, sequence in group), device)
+        start = 0
+        for name, sequence in group:
+            yield name, joined[:, start : start + len(sequence)]
+            start += len(sequence) + FLANK
+
+
+def groups_of(records: Iterable[Record]) -> Iterator[list[Record]]:
+    group: list[Record] = []
+    length = 0
+    for record in records:
+        if not record.sequence:
+            print(f"Skipped {record.name!r}, which has no bases", file=sys.stderr)
+            continue
+        if group and length + len(record.sequence) > WINDOW:
+            yield group
+            group, length = [], 0
+        group.append(record)
+        length += len(record.sequence) + FLANK
+    yield group
 
 
 def print_sites(name: str, probabilities: Tensor, threshold: float) -> None:
@@ -63,15 +75,10 @@ def plot(scores: list[tuple[str, Tensor]], threshold: float, path: Path) -> None
     figure = Figure(figsize=(10, 0.6 + 2.2 * len(scores)), layout="constrained")
     panels = figure.subplots(len(scores), squeeze=False)[:, 0]
     for axes, (name, probabilities) in zip(panels, scores, strict=True):
-        for kind, colour, values in zip(KINDS, COLOURS, probabilities, strict=True):
-            (visible,) = (values >= 0.01).nonzero(as_tuple=True)
-            axes.vlines(visible + 1, 0, values[visible], colors=colour, linewidth=1, label=kind)
-            (sites,) = (values >= threshold).nonzero(as_tuple=True)
-            axes.plot(sites + 1, values[sites], "o", color=colour, markersize=4)
+        draw_sites(axes, 1, probabilities, threshold)
         axes.axhline(threshold, color="grey", linewidth=0.8, linestyle="--", label="threshold")
-        axes.set(xlim=(0, probabilities.shape[1] + 1), ylim=(0, 1.05), ylabel="Probability")
+        axes.set_xlim(0, probabilities.shape[1] + 1)
         axes.set_title(name, loc="left", parse_math=False)
-        axes.spines[["top", "right"]].set_visible(False)
     panels[-1].set_xlabel("Position (bases)")
     legend = panels[0].get_legend_handles_labels()
     figure.legend(*legend, loc="outside upper right", ncols=3, frameon=False)
@@ -80,46 +87,37 @@ def plot(scores: list[tuple[str, Tensor]], threshold: float, path: Path) -> None
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("checkpoint", type=Path, help="such as model_10000nt_rs10.pt")
-    parser.add_argument("fasta", type=Path)
-    parser.add_argument("--threshold", type=float, default=0.5, help="default: %(default)s")
-    parser.add_argument("--plot", type=Path, metavar="FILE", help="a .png, .svg or .pdf to draw")
-    parser.add_argument("--device", choices=("cpu", "cuda"), help="default: cuda, if there is one")
-    parser.add_argument("--explain", action="store_true", help="say what is fused, on stderr")
+    add = parser.add_argument
+    add("checkpoint", type=Path, help="such as model_10000nt_rs10.pt")
+    add("fasta", help="plain or compressed with gzip, or - for standard input")
+    add("--threshold", type=float, default=0.5, help="default: %(default)s")
+    add("--plot", type=command_line.picture, metavar="FILE", help="a .png, .svg or .pdf to draw")
+    command_line.add_device(parser)
+    add("--explain", action="store_true", help="say what is fused, on stderr")
     arguments = parser.parse_args()
     if not 0 < arguments.threshold <= 1:
         parser.error(f"--threshold must be above 0 and at most 1, not {arguments.threshold}")
-    if arguments.device == "cuda" and not torch.cuda.is_available():
-        parser.error("--device cuda was given, but PyTorch sees no GPU")
-    if arguments.plot and arguments.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-        parser.error(f"--plot must end in .png, .svg or .pdf: {arguments.plot}")
-    if arguments.plot and not arguments.plot.parent.is_dir():
-        parser.error(f"--plot is in a folder that doesn't exist: {arguments.plot}")
     return arguments
 
 
+@command_line.reporting_errors
 def main() -> None:
     arguments = parse_arguments()
-    try:
-        sequences = read_sequences(arguments.fasta)
-    except (OSError, ValueError) as error:
-        sys.exit(f"Can't read {arguments.fasta} as plain-text FASTA: {error}")
-    if arguments.plot and len(sequences) > MOST_PLOTTED:
-        sys.exit(f"--plot draws up to {MOST_PLOTTED} sequences, and there are {len(sequences)}")
-    try:
-        network = load_network(arguments.checkpoint)
-    except (OSError, EOFError, RuntimeError, TypeError, pickle.UnpicklingError) as error:
-        sys.exit(f"Can't load {arguments.checkpoint} as a SpliceAI-10k state dict: {error}")
-
-    device = torch.device(arguments.device or ("cuda" if torch.cuda.is_available() else "cpu"))
-    atrous.fuse(network.to(device))
+    records: Iterable[Record] = read_records(arguments.fasta)
+    if arguments.plot:
+        records = list(itertools.islice(records, MOST_PLOTTED + 1))
+        if len(records) > MOST_PLOTTED:
+            raise ValueError(f"--plot draws up to {MOST_PLOTTED} sequences, and there are more")
+    network = atrous.fuse(load_network(arguments.checkpoint).to(arguments.device))
     if arguments.explain:
         print(atrous.explain(network), file=sys.stderr)
 
-    print("sequence\tposition\tsite\tprobability")
     scores = []
-    for name, sequence in sequences:
-        probabilities = score(network, sequence, device)
+    for count, (name, probabilities) in enumerate(
+        score_records(network, records, arguments.device)
+    ):
+        if count == 0:  # Not before, so that a file that can't be read gives no table.
+            print("sequence\tposition\tsite\tprobability")
         print_sites(name, probabilities, arguments.threshold)
         if arguments.plot:
             scores.append((name, probabilities))
@@ -128,4 +126,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    command_line.run(main)

@@ -1,6 +1,7 @@
 """SpliceAI-10k (Jaganathan et al. 2019) in stock PyTorch, with OpenSpliceAI's state-dict names."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +10,7 @@ CHANNELS = 32
 FLANK = 5000  # The bases on each side that a prediction depends on.
 GROUPS = ((11, 1), (11, 4), (21, 10), (41, 25))  # Kernel size and dilation.
 UNITS_PER_GROUP = 4
+KINDS = ("acceptor", "donor")  # Of the output's channels after the first.
 
 
 class Unit(nn.Module):
@@ -66,13 +68,37 @@ class SpliceNetwork(nn.Module):
 
 def load_network(checkpoint: Path) -> SpliceNetwork:
     network = SpliceNetwork()
-    network.load_state_dict(torch.load(checkpoint, map_location="cpu", weights_only=True))
+    refusal = f"{checkpoint} is not a SpliceAI-10k state dict"
+    with checkpoint.open("rb") as file:
+        try:
+            state = torch.load(file, map_location="cpu", weights_only=True)
+        except Exception as error:  # The unpickler raises many kinds, with pages of advice.
+            raise ValueError(f"{refusal}: torch.load can't read it as plain tensors") from error
+    if not isinstance(state, dict):
+        raise ValueError(f"{refusal}: it holds a {type(state).__name__}")
+    if difference := _difference(state, network.state_dict()):
+        raise ValueError(f"{refusal}: {difference}")
+    network.load_state_dict(state)
     return network.eval()
 
 
-def one_hot(sequence: str) -> Tensor:
+def _difference(state: dict[str, Any], expected: dict[str, Tensor]) -> str | None:
+    missing = [key for key in expected if key not in state and "num_batches" not in key]
+    extra = [key for key in state if key not in expected]
+    if missing or extra:
+        lists = (("missing", missing), ("unknown", extra))
+        return "; ".join(f"{len(keys)} {kind}, such as {keys[0]!r}" for kind, keys in lists if keys)
+    for key, value in state.items():
+        if not isinstance(value, Tensor) or value.shape != expected[key].shape:
+            return f"{key!r} is not a tensor of shape {tuple(expected[key].shape)}"
+        if not value.isfinite().all():
+            return f"{key!r} holds NaN or infinity"
+    return None
+
+
+def one_hot(sequence: str, device: torch.device | None = None) -> Tensor:
     """Shape (4, L), in the order A, C, G, T. U counts as T, and an uncertain base is all zeros."""
-    letters = bytearray(sequence.upper().replace("U", "T"), "ascii")
-    return (
-        torch.frombuffer(letters, dtype=torch.uint8) == torch.tensor([*b"ACGT"])[:, None]
-    ).float()
+    letters = torch.frombuffer(bytearray(sequence, "ascii"), dtype=torch.uint8).to(device)
+    letters = letters & ~0x20  # Upper case.
+    letters.masked_fill_(letters == ord("U"), ord("T"))
+    return torch.stack([letters == base for base in b"ACGT"]).float()

@@ -1,4 +1,6 @@
+import importlib
 import os
+import sys
 
 import pytest
 import torch
@@ -74,3 +76,27 @@ def device(request):
 @pytest.fixture
 def no_tf32(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture
+def run_example(monkeypatch, capsys):
+    """Runs an example's command line in this process, and gives what it printed."""
+
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [f"{name}.py", *map(str, arguments)])
+        importlib.import_module(name).main()
+        return capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def ensemble(monkeypatch, tmp_path):
+    """Two small splice networks by their checkpoints, which the examples then expect."""
+    from splice_data import SmallNetwork, random_network
+
+    monkeypatch.setattr("splice_network.SpliceNetwork", SmallNetwork)
+    networks = {tmp_path / f"model{seed}.pt": random_network(seed) for seed in (1, 2)}
+    for path, network in networks.items():
+        torch.save(network.state_dict(), path)
+    return networks
