@@ -18,13 +18,17 @@ struct ExactMath {
   using Real = Number;
   using Values = Number;
 
-  static Real exp(Real x) { return std::exp(x); }
-  static Real expm1(Real x) { return std::expm1(x); }  ///< Others need serve only x <= 0.
-  static Real tanh(Real x) { return std::tanh(x); }
-  static Real sigmoid(Real x) { return 1 / (1 + std::exp(-x)); }
-  static Real normal_cdf(Real x) { return std::erfc(-x / std::numbers::sqrt2_v<Real>) / 2; }
-  static Real sin_squared(Real x) { return std::sin(x) * std::sin(x); }
-  static Real sin_of_twice(Real x) { return std::sin(2 * x); }
+  ATROUS_INLINE static Real exp(Real x) { return std::exp(x); }
+  ATROUS_INLINE static Real expm1(Real x) {
+    return std::expm1(x);
+  }  ///< Others need serve only x <= 0.
+  ATROUS_INLINE static Real tanh(Real x) { return std::tanh(x); }
+  ATROUS_INLINE static Real sigmoid(Real x) { return 1 / (1 + std::exp(-x)); }
+  ATROUS_INLINE static Real normal_cdf(Real x) {
+    return std::erfc(-x / std::numbers::sqrt2_v<Real>) / 2;
+  }
+  ATROUS_INLINE static Real sin_squared(Real x) { return std::sin(x) * std::sin(x); }
+  ATROUS_INLINE static Real sin_of_twice(Real x) { return std::sin(2 * x); }
 };
 
 template <class Math, class Values = typename Math::Values, class Real = typename Math::Real>

@@ -15,7 +15,9 @@ struct FloatMath : Machine {
   using Values = typename Machine::Values;
 
   ATROUS_INLINE static Values expm1(Values x) {
-    return x > -small_exponent ? small_expm1(x) : Machine::exp(x) - 1;
+    const Values power = Machine::exp2(x * std::numbers::log2e_v<float>);
+    const Values small = small_expm1(x);
+    return x > -small_exponent ? small : power - 1;
   }
 
   ATROUS_INLINE static Values tanh(Values x) {

@@ -3,9 +3,11 @@
 namespace atrous {
 
 const PassKernels& pass_kernels(Backend backend) {
+#ifdef ATROUS_CUDA_VERSION
   if (backend == Backend::cuda_wgmma || backend == Backend::cuda_mma) {
-    throw Error("the GPU has no kernels for a network's passes");
+    return cuda::pass_kernels(backend);
   }
+#endif
   return cpu::pass_kernels(backend);
 }
 

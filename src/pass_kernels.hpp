@@ -31,5 +31,8 @@ const PassKernels& pass_kernels(Backend backend);
 namespace cpu {
 const PassKernels& pass_kernels(Backend backend);
 }
+namespace cuda {
+const PassKernels& pass_kernels(Backend backend);
+}
 
 }  // namespace atrous

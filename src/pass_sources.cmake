@@ -13,3 +13,9 @@ foreach(name portable avx2 avx512)
     set_property(SOURCE src/cpu/pass/${name}.cpp PROPERTY COMPILE_OPTIONS ${flags})
   endif()
 endforeach()
+
+# One unit serves both GPU back ends.
+if(TARGET atrous_sm80)
+  add_cuda_library(atrous_passes src/cuda/pass/kernels.cu
+                   -gencode=arch=compute_90,code=sm_90 ${mma_code})
+endif()

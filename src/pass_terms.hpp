@@ -22,9 +22,8 @@ template <class Read>
 ATROUS_INLINE Terms running_terms(const LayerWeights& norm, float eps, int64_t channel, Read read) {
   Terms terms{read(norm.running_mean, channel, 0), read(norm.gamma, channel, 1),
               read(norm.beta, channel, 0)};
-  if (norm.running_var.data != nullptr) {
-    terms.scale /= sqrtf(read(norm.running_var, channel, 1) + eps);
-  }
+  const float variance = read(norm.running_var, channel, 1);
+  terms.scale /= sqrtf(norm.running_var.data == nullptr ? 1 : variance + eps);
   return terms;
 }
 
@@ -44,7 +43,10 @@ ATROUS_INLINE Terms terms_of(const Step& step, int64_t sample, int64_t channel, 
   Moments moments{0, 1};
   if (step.statistics == Statistics::batch) moments = step.moments[channel];
   if (step.statistics == Statistics::group) {
-    moments = step.moments[sample * step.groups + channel * step.groups / channels];
+    const auto narrow = [](int64_t value) { return static_cast<std::uint32_t>(value); };
+    const std::uint32_t group =
+        step.groups == 1 ? 0 : narrow(channel) / (narrow(channels) / narrow(step.groups));
+    moments = step.moments[sample * step.groups + group];
   }
   return {moments.mean, read(step.weights.gamma, index, 1) * moments.inv_std,
           read(step.weights.beta, index, 0)};

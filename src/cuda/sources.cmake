@@ -46,9 +46,8 @@ target_compile_definitions(atrous PRIVATE
 set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 
-function(add_cuda_backend folder)
-  set(target atrous_${folder})
-  add_library(${target} OBJECT src/cuda/${folder}/forward.cu src/cuda/${folder}/kernels.cu)
+function(add_cuda_library target sources)
+  add_library(${target} OBJECT ${sources})
   target_include_directories(${target} PRIVATE include src)
   target_compile_options(${target} PRIVATE --expt-relaxed-constexpr ${ARGN})
   set_target_properties(${target} PROPERTIES CUDA_ARCHITECTURES OFF CUDA_STANDARD 20)
@@ -59,6 +58,11 @@ function(add_cuda_backend folder)
       CUDA_COMPILER_LAUNCHER ${CMAKE_CURRENT_FUNCTION_LIST_DIR}/fail-on-ptxas-notes)
   endif()
   target_sources(atrous PRIVATE $<TARGET_OBJECTS:${target}>)
+endfunction()
+
+function(add_cuda_backend folder)
+  add_cuda_library(atrous_${folder} "src/cuda/${folder}/forward.cu;src/cuda/${folder}/kernels.cu"
+                   ${ARGN})
 endfunction()
 
 list(TRANSFORM ATROUS_MMA_CODE PREPEND -gencode=arch=compute_80,code= OUTPUT_VARIABLE mma_code)

@@ -13,10 +13,7 @@ using pass::Statistics;
 using Kind = Activation::Kind;
 using StepKind = pass::Step::Kind;
 
-#ifndef ATROUS_PASS_CASES
-#define ATROUS_PASS_CASES 120
-#endif
-constexpr int cases = ATROUS_PASS_CASES;
+constexpr int cases = 120;
 
 /// Draws the parts of a pass, and owns their memory.
 class Draw : public Random {
