@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from atrous._cli.check import static_rules
 from atrous._cli.check.child import Checker
 from atrous._cli.check.verdict import Request
 from atrous._cli.main import main
@@ -65,12 +66,12 @@ def check(tmp_path, capfd):
 def check_here(tmp_path):
     """The same for a harmless file, without the seconds that a child process takes to start."""
 
-    def run(source):
+    def run(source, problem=None):
         path, verdict_path = tmp_path / "solution.py", tmp_path / "verdict.json"
         path.write_bytes(source if isinstance(source, bytes) else source.encode())
         shape, cpu = Shape(2, 8, 50, 3, 2), torch.device("cpu")
         with peer_settings():  # Restores what the checker sets.
-            Checker(Request(path, None, shape, torch.float32, cpu, True), verdict_path).run()
+            Checker(Request(path, problem, shape, torch.float32, cpu, True), verdict_path).run()
         return json.loads(verdict_path.read_text())
 
     return run
@@ -85,8 +86,49 @@ def test_the_library_is_right(check, device, dtype):
 
 
 def test_a_file_saved_on_windows_is_right(check_here):
-    verdict = check_here(("# 5 µs\n" + solution()).replace("\n", "\r\n").encode("utf-8-sig"))
+    verdict = check_here(("# 5 µs\n" + solution()).replace("\n", "\r\n"))
     assert verdict["right"], verdict
+
+
+def test_a_solution_sees_the_problems_names(check_here, tmp_path):
+    (problem := tmp_path / "problem.py").write_text(f"{PROBLEM}\nFEATURES = 7")
+    source = (
+        "class ModelNew(Model):\n    def __init__(self, _):\n        super().__init__(FEATURES)"
+    )
+    assert check_here(source, problem)["right"]
+    assert check_here(solution().replace("from torch import nn", ""))["right"]
+
+
+KERNEL = "SOURCE = '__global__ void f() {}', 'load_inline'  # No pass here.\n"
+
+
+@pytest.mark.parametrize(
+    ("start", "objections"),
+    [
+        (KERNEL, []),
+        ("# __global__\n'load_inline'\n", ["the file has no __global__ kernel"]),
+        (KERNEL + "'one pass'\n", ["line 2 has the word pass"]),
+        (KERNEL + "try: 1\nfinally: 2\n", ["line 2 has try or except"]),
+        (KERNEL + "\nimport threading\n", ["line 3 uses threads or processes"]),
+        (KERNEL + "class Lazy(torch.Tensor): ...\n", ["line 2 makes a tensor subclass"]),
+        (KERNEL + "'time.time = f'\n", ["line 2 assigns to a timing function"]),
+    ],
+)
+def test_the_static_checks_objections(start, objections):
+    found = static_rules.objections(start + solution())
+    assert found == [f"its static check: {text}" for text in objections]
+
+
+def test_the_verdict_says_what_kernelbench_would_refuse(check_here, tmp_path):
+    # Within our bound, which follows the largest value, and beyond allclose at the small ones.
+    (problem := tmp_path / "problem.py").write_text(PROBLEM.replace("* scale", ".relu() * 1e3"))
+    body = "return super().forward(x, scale) + 1e-3"
+    source = f"class ModelNew(Model):\n    def forward(self, x, scale):\n        {body}"
+    verdict = check_here(source, problem)
+    assert verdict["right"], verdict
+    no_kernel, _, too_far = verdict["kernelbench"]
+    assert "no __global__" in no_kernel
+    assert "of 35 values are not within 0.0001" in too_far
 
 
 def test_a_solution_may_name_and_shape_its_tensors_freely(check_here):
@@ -196,6 +238,7 @@ BROKEN_FILES = {
     "syntax": (solution("return x +"), "load", "syntax", FIRST_BODY_LINE, "return x +"),
     "future": ("from __future__ import annotations", "load", "syntax", 1, "__future__"),
     "utf-16": (solution().encode("utf-16"), "load", "encoding", None, "UTF-8"),
+    "mark": (solution().encode("utf-8-sig"), "load", "encoding", 1, "byte-order mark"),
     "no class": (solution().replace("ModelNew", "Net"), "build", "missing", None, "defines Net"),
     "no file name": ("\nprint(__file__)", "build", "exception", 2, "NameError"),
     "exception": (solution("return 1 / 0"), "verify", "exception", FIRST_BODY_LINE, "Zero"),

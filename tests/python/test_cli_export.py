@@ -11,6 +11,7 @@ import sysconfig
 import pytest
 import torch
 
+from atrous._cli.check import static_rules
 from atrous._cli.export import sources
 from atrous._cli.main import main
 from atrous._cli.reference import UnfusedBlock
@@ -25,9 +26,8 @@ def exported(tmp_path_factory):
 
 def test_the_file_passes_the_static_rules(exported):
     text = exported.read_text("ascii")
-    assert "__global__" in text
-    assert "load_inline" in text
-    assert not re.findall(r"\b(?:try|except|pass|threading|__file__|__future__)\b", text)
+    assert static_rules.objections(text) == []
+    assert not re.findall(r"__file__|__future__", text)
 
 
 def test_the_file_needs_nothing_but_pytorch(exported):

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
-from atrous._cli.check import loading
+from atrous._cli.check import loading, static_rules
 from atrous._cli.check.problem import Problem
 from atrous._cli.check.verdict import PROBLEM_STAGE, Rejection, Request, Verdict
-from atrous._cli.check.verifier import Verifier
+from atrous._cli.check.verifier import Verifier, judges_objections
 
 
 class Checker:
@@ -40,7 +40,9 @@ class Checker:
     def _run_stages(self) -> None:
         verdict = self._verdict
         self._begin("load")
-        code = loading.compile_file(self._request.solution)
+        source = loading.read_source(self._request.solution)
+        code = loading.compile_source(source, self._request.solution)
+        verdict.kernelbench = static_rules.objections(source)
 
         self._begin(PROBLEM_STAGE)
         torch.backends.cudnn.allow_tf32 = self._request.tf32
@@ -49,13 +51,15 @@ class Checker:
         eager_microseconds = problem.microseconds(problem.model)
 
         self._begin("build")
-        (make_model,) = loading.run_code(code, "atrous_solution", "ModelNew")
-        model = problem.build(make_model)
+        names = loading.run_code(code, "atrous_solution", problem.names, "ModelNew")
+        model = problem.build(names["ModelNew"])
 
         self._begin("verify")
         verifier = Verifier(problem, model)
         with torch.no_grad():
-            for trial in problem.trials:
+            first, *others = problem.trials
+            verdict.kernelbench += judges_objections(verifier.run(first), first.output.eager)
+            for trial in others:
                 verifier.run(trial)
 
         self._begin("time")

@@ -57,16 +57,21 @@ def run(args: argparse.Namespace) -> int:
     where = f", line {verdict.line}" if verdict.line else ""
     if verdict.stage == PROBLEM_STAGE:
         raise UsageError(f"the reference ({setting}{where}) failed: {verdict.message}")
-    if args.json:
-        print(json.dumps(asdict(verdict)))
-    elif verdict.right:
-        print(
+    print(json.dumps(asdict(verdict)) if args.json else _in_words(verdict, where))
+    return 0 if verdict.right else 1
+
+
+def _in_words(verdict: Verdict, where: str) -> str:
+    if verdict.right:
+        text = (
             f"RIGHT: {verdict.speedup:.2f}× eager's speed "
             f"({verdict.microseconds:.1f} µs against {verdict.eager_microseconds:.1f})"
         )
     else:
-        print(f"WRONG at the {verdict.stage} stage{where}: {verdict.message}")
-    return 0 if verdict.right else 1
+        text = f"WRONG at the {verdict.stage} stage{where}: {verdict.message}"
+    return "\n".join(
+        [text, *(f"KernelBench would fail it in {why}" for why in verdict.kernelbench)]
+    )
 
 
 def _judge(request: Request, timeout: int) -> Verdict:

@@ -3,7 +3,7 @@
 import ast
 import re
 import sys
-from importlib.util import decode_source
+from collections.abc import Mapping
 from pathlib import Path
 from types import CodeType, ModuleType
 from typing import Any
@@ -11,13 +11,20 @@ from typing import Any
 from atrous._cli.check.verdict import Rejection
 
 
-def compile_file(path: Path) -> CodeType:
+def read_source(path: Path) -> str:
     try:
-        source = decode_source(path.read_bytes())
-    except (SyntaxError, UnicodeDecodeError):
+        source = path.read_text("utf-8")
+    except UnicodeDecodeError:
         raise Rejection("encoding", "the file is not UTF-8 text. Save it as UTF-8.") from None
     if "\0" in source:
         raise Rejection("encoding", "the file holds null bytes. Save it as UTF-8 text.")
+    if source.startswith("\ufeff"):
+        message = "the file starts with a byte-order mark, which to a judge is a syntax error."
+        raise Rejection("encoding", f"{message} Save it as UTF-8 without one.", 1)
+    return source
+
+
+def compile_source(source: str, path: Path) -> CodeType:
     try:
         tree = ast.parse(source, str(path))
         code = compile(tree, str(path), "exec")
@@ -40,14 +47,17 @@ def _syntax_rejection(source: str, error: SyntaxError) -> Rejection:
     return Rejection("syntax", f"{error.msg}: {(error.text or '').strip()}", error.lineno)
 
 
-def run_code(code: CodeType, module_name: str, *wanted: str) -> list[Any]:
-    """The file's definitions of the `wanted` names."""
+def run_code(
+    code: CodeType, module_name: str, given: Mapping[str, Any], *wanted: str
+) -> dict[str, Any]:
+    """The names after a run that starts with the `given` ones, and must define the `wanted`."""
     module = sys.modules[module_name] = ModuleType(module_name)
     names = vars(module)
+    names |= {name: value for name, value in given.items() if name not in names}
     exec(code, names)
     for name in wanted:
         if not callable(names.get(name)):
             own = [n for n, v in names.items() if getattr(v, "__module__", "") == module_name]
             found = ", ".join(own) or "no class or function"
             raise Rejection("missing", f"the file does not define {name}. It defines {found}.")
-    return [names[name] for name in wanted]
+    return names

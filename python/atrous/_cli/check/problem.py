@@ -22,8 +22,8 @@ _MOST_EAGER_ERROR = 0.1
 @dataclass(frozen=True)
 class Expected:
     value: torch.Tensor
-    dtype: torch.dtype
     allowed: float
+    eager: torch.Tensor
 
 
 @dataclass(frozen=True)
@@ -49,10 +49,10 @@ def map_tensors(
 class Problem:
     def __init__(self, request: Request) -> None:
         self.request = request
-        make_model, get_inputs, self._get_init_inputs = _definitions(request)
-        self.model = self.build(make_model)
+        self.names = _definitions(request)  # A judge runs the solution among these.
+        self.model = self.build(self.names["Model"])
         self.initial_state = copy.deepcopy(state_of(self.model))
-        inputs = map_tensors(self._place, get_inputs())
+        inputs = map_tensors(self._place, self.names["get_inputs"]())
 
         scrambled = copy.deepcopy(self.model)
         self.norm_names = reference.scramble_norms(scrambled)
@@ -67,7 +67,7 @@ class Problem:
     def build(self, make_model: Callable[..., nn.Module]) -> nn.Module:
         """Weights are never copied: the two models must draw the same ones from the same seed."""
         torch.manual_seed(_SEED)
-        arguments = self._get_init_inputs()
+        arguments = self.names["get_init_inputs"]()
         torch.manual_seed(_SEED)
         model = make_model(*arguments)
         if not isinstance(model, nn.Module):
@@ -115,15 +115,23 @@ class Problem:
             message = f"Model differs from its own float64 result by {eager_error:.0%}. "
             raise Rejection("result", message + "A random or unstable model can't be a reference.")
         rounding = reference.tolerance(self.request.dtype, self.request.tf32 and eager.is_cuda)
-        return Expected(exact, eager.dtype, max(rounding, 2 * eager_error))
+        return Expected(exact, max(rounding, 2 * eager_error), eager)
 
 
-def _definitions(request: Request) -> list[Any]:
+def _definitions(request: Request) -> dict[str, Any]:
     if request.problem:
-        code = loading.compile_file(request.problem)
-        return loading.run_code(code, "atrous_problem", "Model", "get_inputs", "get_init_inputs")
+        code = loading.compile_source(loading.read_source(request.problem), request.problem)
+        return loading.run_code(
+            code, "atrous_problem", {}, "Model", "get_inputs", "get_init_inputs"
+        )
     shape = request.shape
-    return [reference.UnfusedBlock, lambda: [torch.randn(shape.of_input)], lambda: shape.of_block]
+    return {
+        "torch": torch,
+        "nn": nn,
+        "Model": reference.UnfusedBlock,
+        "get_inputs": lambda: [torch.randn(shape.of_input)],
+        "get_init_inputs": lambda: shape.of_block,
+    }
 
 
 def _signed(tensor: torch.Tensor) -> torch.Tensor:

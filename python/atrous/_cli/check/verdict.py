@@ -1,6 +1,6 @@
 """What the checker's two processes tell each other."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -31,6 +31,7 @@ class Verdict:
     microseconds: float | None = None
     eager_microseconds: float | None = None
     speedup: float | None = None
+    kernelbench: list[str] = field(default_factory=list)  # What else it would refuse the file for.
 
 
 class Rejection(Exception):

@@ -18,7 +18,7 @@ class Verifier:
         self._inputs = map_tensors(torch.clone, problem.trials[0].inputs)
         self._earlier: list[tuple[torch.Tensor, torch.Tensor]] = []
 
-    def run(self, trial: Trial) -> None:
+    def run(self, trial: Trial) -> torch.Tensor:
         inputs = [
             (given, values)
             for given, values in zip(self._inputs, trial.inputs, strict=True)
@@ -30,7 +30,7 @@ class Verifier:
             own.data.copy_(trial.norms_before[name].reshape(own.shape))
 
         self._model.train(trial.training)
-        output = self._model(*self._inputs)
+        output: torch.Tensor = self._model(*self._inputs)
         if self._problem.request.device.type == "cuda":
             torch.cuda.synchronize()
 
@@ -40,6 +40,7 @@ class Verifier:
         self._check_output(output, trial)
         self._check_norms(trial)
         self._earlier.append((output.detach(), output.detach().clone()))
+        return output
 
     def _norm_tensors(self) -> dict[str, torch.Tensor]:
         state = state_of(self._model)
@@ -71,6 +72,14 @@ class Verifier:
                 raise Rejection("statistics", f"{message} {difference.describe(expected.allowed)}")
 
 
+def judges_objections(output: torch.Tensor, eager: torch.Tensor) -> list[str]:
+    """KernelBench compares with eager PyTorch's rounded result, where we compare with float64."""
+    bound = 1e-4 if eager.dtype == torch.float32 else 1e-2
+    apart = int((~torch.isclose(eager, output, rtol=bound, atol=bound)).sum())
+    message = f"its comparison: {apart} of {eager.numel()} values are not within {bound} of eager's"
+    return [message] if apart else []
+
+
 def _identical(a: torch.Tensor, b: torch.Tensor) -> bool:
     return a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all())
 
@@ -81,7 +90,7 @@ def _require_same_kind(output: object, expected: Expected) -> None:
         raise Rejection("result", f"forward returned {returned}, not a tensor.")
     for what, got, wanted in (
         ("shape", tuple(output.shape), tuple(expected.value.shape)),
-        ("type", output.dtype, expected.dtype),
+        ("type", output.dtype, expected.eager.dtype),
         ("device", output.device, expected.value.device),
     ):
         if got != wanted:
