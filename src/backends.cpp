@@ -3,6 +3,8 @@
 #include <array>
 #include <string>
 
+#include "cuda_obstacle.hpp"
+
 namespace atrous {
 namespace {
 
@@ -32,10 +34,12 @@ const Kernels* find_kernels(const BackendEntry& entry) {
 std::string why_unavailable(const Context& context) {
   const bool on_gpu = context.device == Device::cuda;
   if (on_gpu && cuda_version().empty()) {
-    return "this build of atrous has no CUDA kernels. Put the CUDA toolkit's nvcc on PATH and "
-           "rebuild: repeat the install command with `pip install --force-reinstall --no-deps "
+    return "this build of atrous has no CUDA kernels: " + cuda_obstacle() +
+           ". With the CUDA toolkit's nvcc on PATH, "
+           "repeat the install command with `pip install --force-reinstall --no-deps "
            "--no-cache-dir`, or configure CMake with -DATROUS_CUDA=ON";
   }
+  if (on_gpu && !cuda_obstacle().empty()) return cuda_obstacle();
   if (context.backend == Backend::automatic) {
     return "atrous needs a working GPU of compute capability 8.0 or later";
   }
@@ -76,6 +80,14 @@ std::string_view name_of(Backend backend) {
     if (entry.backend == backend) return entry.name;
   }
   return "automatic";
+}
+
+std::string cuda_obstacle() {
+#ifdef ATROUS_CUDA_VERSION
+  return cuda::old_driver();
+#else
+  return ATROUS_CUDA_OBSTACLE;
+#endif
 }
 
 std::string cuda_version() {

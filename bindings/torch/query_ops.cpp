@@ -7,6 +7,7 @@
 
 #include "call.hpp"
 #include "cpu/fma_peak.hpp"
+#include "cuda_obstacle.hpp"
 #include "plan/steering.hpp"
 
 namespace atrous::binding {
@@ -66,6 +67,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(atrous, library) {
   library.def("_last_backend() -> int");
   library.def("_set_last_backend(int backend) -> ()");
   library.def("_cuda_version() -> str");
+  library.def("_cuda_obstacle() -> str");
   library.def("_cpu_fma_flops() -> float");
   library.def(
       "_steer_plans(str forward, str input_gradient, str weight_gradient, int multiprocessors) -> "
@@ -81,6 +83,7 @@ STABLE_TORCH_LIBRARY_IMPL(atrous, CompositeExplicitAutograd, library) {
   library.impl("_last_backend", TORCH_BOX(&last_backend));
   library.impl("_set_last_backend", TORCH_BOX(&set_last_backend));
   library.impl("_cuda_version", TORCH_BOX(&cuda_version));
+  library.impl("_cuda_obstacle", TORCH_BOX(&cuda_obstacle));
   library.impl("_cpu_fma_flops", TORCH_BOX(&cpu_fma_flops));
   library.impl("_steer_plans", TORCH_BOX(&steer_plans));
   library.impl("_stop_steering", TORCH_BOX(&plan::stop_steering));

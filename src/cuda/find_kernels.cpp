@@ -1,6 +1,9 @@
 #include <cuda_runtime_api.h>
 
+#include <string>
+
 #include "cuda/entry_points.hpp"
+#include "cuda_obstacle.hpp"
 #include "kernels.hpp"
 
 namespace atrous::cuda {
@@ -16,6 +19,18 @@ const Kernels* find_kernels(Backend backend) {
   if (backend == Backend::cuda_wgmma && major == 9) return &sm90::kernels();
   if (backend == Backend::cuda_mma && major >= 8) return &sm80::kernels();
   return nullptr;
+}
+
+std::string old_driver() {
+  int driver = 0;  // 1000 major + 10 minor, or 0 if there is none.
+  if (cudaDriverGetVersion(&driver) != cudaSuccess) cudaGetLastError();
+  // A toolkit runs on any driver of its own major version.
+  constexpr int needed = CUDART_VERSION / 1000;
+  if (driver == 0 || driver / 1000 >= needed) return {};
+  return "the NVIDIA driver supports CUDA " + std::to_string(driver / 1000) + '.' +
+         std::to_string(driver % 1000 / 10) + ", but this build of atrous needs one for CUDA " +
+         std::to_string(needed) +
+         ".0 or later. Update the driver, or rebuild atrous with an older toolkit (12.4 or later)";
 }
 
 }  // namespace atrous::cuda

@@ -3,36 +3,15 @@
 # Their planner needs no toolkit, so every build can test it.
 target_sources(atrous PRIVATE src/plan/planner.cpp)
 
-if(NOT ATROUS_CUDA)
+include(${CMAKE_CURRENT_LIST_DIR}/find_toolkit.cmake)
+if(cuda_obstacle)
+  set_property(SOURCE src/backends.cpp APPEND PROPERTY COMPILE_DEFINITIONS
+               "ATROUS_CUDA_OBSTACLE=\"${cuda_obstacle}\"")
   return()
 endif()
 
 set(ATROUS_MMA_CODE "sm_80;compute_80" CACHE STRING
     "Machine code and PTX to embed for the mma.sync back end")
-set(oldest_toolkit 12.4)
-
-if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
-  find_program(ATROUS_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
-               PATH_SUFFIXES bin)
-  if(ATROUS_NVCC)
-    set(CMAKE_CUDA_COMPILER ${ATROUS_NVCC})
-  elseif(ATROUS_CUDA STREQUAL "AUTO")
-    message(STATUS "atrous: no nvcc found, building for the CPU only")
-    return()
-  else()
-    message(FATAL_ERROR "ATROUS_CUDA is ON, but nvcc is not on PATH or under CUDA_HOME")
-  endif()
-endif()
-
-enable_language(CUDA)
-if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS oldest_toolkit)
-  set(problem "atrous needs CUDA ${oldest_toolkit} or later, not ${CMAKE_CUDA_COMPILER_VERSION}")
-  if(NOT ATROUS_CUDA STREQUAL "AUTO")
-    message(FATAL_ERROR "${problem}")
-  endif()
-  message(WARNING "${problem}: building for the CPU only")
-  return()
-endif()
 find_package(CUDAToolkit REQUIRED)
 
 target_sources(atrous PRIVATE src/cuda/find_kernels.cpp)

@@ -16,10 +16,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    toolkit = _native.cuda_version()
-    build = f"CUDA {toolkit}" if toolkit else "CPU only: nvcc was not found, or was turned off"
+    toolkit, obstacle = _native.cuda_version(), _native.ops._cuda_obstacle()
+    build = f"CUDA {toolkit}" if toolkit else f"CPU only: {obstacle}"
     print(f"atrous   {atrous.__version__} ({build})")
     print(f"PyTorch  {torch.__version__}, Python {platform.python_version()}")
+    if toolkit and obstacle:
+        print(f"driver   too old: {obstacle}")
     gpus = [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
     for device in [torch.device("cpu"), *gpus]:
         backends = ", ".join(atrous.backends(device)) or "none"

@@ -1,0 +1,62 @@
+# Enables CUDA as ATROUS_CUDA asks, or leaves the reason why not in `cuda_obstacle`.
+
+set(oldest_toolkit 12.4)
+
+# enable_language would stop the whole configuration at an nvcc that rejects the host compiler.
+function(try_nvcc obstacle)
+  set(nvcc "${CMAKE_CUDA_COMPILER}")
+  if(NOT nvcc)
+    separate_arguments(nvcc UNIX_COMMAND "$ENV{CUDACXX}")
+  endif()
+  separate_arguments(flags UNIX_COMMAND "$ENV{CUDAFLAGS} ${CMAKE_CUDA_FLAGS}")
+  if(NOT "$ENV{CUDAHOSTCXX}" STREQUAL "")
+    list(APPEND flags -ccbin "$ENV{CUDAHOSTCXX}")
+  elseif(CMAKE_CUDA_HOST_COMPILER)
+    list(APPEND flags -ccbin "${CMAKE_CUDA_HOST_COMPILER}")
+  endif()
+  set(probe "${PROJECT_BINARY_DIR}/CMakeFiles/nvcc_probe")
+  file(WRITE "${probe}.cu" "#include <type_traits>\n__global__ void probe() {}\n")
+  execute_process(COMMAND ${nvcc} ${flags} -std=c++20 -c "${probe}.cu" -o "${probe}.o"
+                  RESULT_VARIABLE status OUTPUT_VARIABLE log ERROR_VARIABLE log)
+  if(NOT status EQUAL 0)
+    string(REGEX MATCH "(error|fatal) *: *([^\n]*)" found "${log}")
+    if(found)
+      set(status "${CMAKE_MATCH_2}")
+    endif()
+    # It ends up in a string literal on a command line.
+    string(REGEX REPLACE "[^A-Za-z0-9 .,:!/_+=-]" "" cause "${status}")
+    set(${obstacle} "nvcc cannot compile with this host compiler (${cause}). Name one that it \
+supports in CUDAHOSTCXX, or install a newer toolkit" PARENT_SCOPE)
+  endif()
+endfunction()
+
+if(NOT ATROUS_CUDA)
+  set(cuda_obstacle "ATROUS_CUDA was OFF")
+  return()
+endif()
+
+set(cuda_obstacle "")
+if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  find_program(ATROUS_NVCC nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATHS /usr/local/cuda
+               PATH_SUFFIXES bin)
+  if(ATROUS_NVCC)
+    set(CMAKE_CUDA_COMPILER ${ATROUS_NVCC})
+  else()
+    set(cuda_obstacle "nvcc was not on PATH or under CUDA_HOME")
+  endif()
+endif()
+if(NOT cuda_obstacle AND ATROUS_CUDA STREQUAL "AUTO")
+  try_nvcc(cuda_obstacle)
+endif()
+if(NOT cuda_obstacle)
+  enable_language(CUDA)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_LESS oldest_toolkit)
+    set(cuda_obstacle "nvcc is ${CMAKE_CUDA_COMPILER_VERSION}, and ${oldest_toolkit} is needed")
+  endif()
+endif()
+
+if(cuda_obstacle AND ATROUS_CUDA STREQUAL "AUTO")
+  message(NOTICE "atrous: building for the CPU only: ${cuda_obstacle}")
+elseif(cuda_obstacle)
+  message(FATAL_ERROR "ATROUS_CUDA is ${ATROUS_CUDA}, but ${cuda_obstacle}")
+endif()
