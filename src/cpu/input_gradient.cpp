@@ -14,7 +14,7 @@ InputGradient::InputGradient(const Microkernels& micro, const Problem& problem,
       sums_for_norm_(args.wants_norm_sums(problem)),
       wanted_(sums_for_norm_ || args.dx.data != nullptr),
       convolution_(Convolution::input_gradient(micro, problem, args.dy)),
-      packed_weights_(carver.take<float>(wanted_ ? convolution_.packed_weight_count() : 0)),
+      workspace_(carver.take<float>(wanted_ ? convolution_.workspace_floats() : 0)),
       partial_sums_(problem.in_channels, sums_for_norm_ ? convolution_.tile_count() : 0, carver),
       mean_gradients_(carver.take<float>(2 * problem.in_channels)) {}
 
@@ -32,7 +32,7 @@ void InputGradient::run(const Context& context) const {
     if (sums_for_norm_) partial_sums_.set(channel, tile_index, norm_sums);
   };
   convolution_.run(
-      args_.weight, packed_weights_,
+      args_.weight, workspace_,
       {std::cref(epilogue),
        {args_.x, args_.dx_addend.data == args_.dy.data ? Signal{} : args_.dx_addend, args_.dx}},
       context);

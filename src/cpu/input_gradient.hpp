@@ -24,7 +24,7 @@ class InputGradient {
   bool sums_for_norm_;
   bool wanted_;
   Convolution convolution_;
-  float* packed_weights_;
+  float* workspace_;
   PartialSums partial_sums_;
   float* mean_gradients_;
 };

@@ -28,6 +28,12 @@ bool has_avx512() {
          __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
 }
 
+Microkernels avx512_with_extensions() {
+  Microkernels micro = avx512_microkernels;
+  if (__builtin_cpu_supports("avx512bf16")) micro.bf16 = &avx512_bf16_kernels;
+  return micro;
+}
+
 }  // namespace
 #endif
 
@@ -37,7 +43,10 @@ const Microkernels* find_microkernels(Backend backend) {
   static const bool avx2 = has_avx2();
   static const bool avx512 = has_avx512();
   if (backend == Backend::cpu_avx2 && avx2) return &avx2_microkernels;
-  if (backend == Backend::cpu_avx512 && avx512) return &avx512_microkernels;
+  if (backend == Backend::cpu_avx512 && avx512) {
+    static const Microkernels micro = avx512_with_extensions();
+    return &micro;
+  }
 #endif
   return backend == Backend::cpu_portable ? &portable_microkernels : nullptr;
 }

@@ -19,7 +19,7 @@ class CpuKernels final : public Kernels {
                                                     const Context& /*context*/) const override {
     WorkspaceCarver carver;
     const Statistics statistics(micro_, problem, carver);
-    carver.take<float>(Convolution::forward(micro_, problem, {}, nullptr).packed_weight_count());
+    carver.take<float>(Convolution::forward(micro_, problem, {}, nullptr).workspace_floats());
     return carver.used();
   }
 
@@ -38,7 +38,7 @@ class CpuKernels final : public Kernels {
                              .y = tile.of(args.y, type, channel)});
     };
     const Convolution convolution = Convolution::forward(micro_, problem, args.x, norm);
-    convolution.run(args.weight, carver.take<float>(convolution.packed_weight_count()),
+    convolution.run(args.weight, carver.take<float>(convolution.workspace_floats()),
                     {std::cref(epilogue),
                      {args.residual.data == args.x.data ? Signal{} : args.residual, args.y}},
                     context);

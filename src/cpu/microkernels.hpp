@@ -36,9 +36,19 @@ struct Prologue {
   Activation activation;
 };
 
-/// Adjacent rows of floats, each with zeros before and after the patch's row.
+/// The same patch of consecutive channels, and what they pass through.
+struct ChannelPatches {
+  Patch first;
+  std::int64_t channels;
+  std::int64_t channel_stride;
+  const ChannelNorm* norms;  ///< Optional.
+  Activation activation;
+};
+
+/// For each channel, adjacent rows of floats, each with zeros before and after the patch's row.
 struct PaddedRows {
-  float* data;  ///< Up to a vector past the last row is overwritten.
+  float* data;  ///< Up to a vector past a channel's last row is overwritten.
+  std::int64_t channel_stride;
   std::int64_t zeros_before;
   std::int64_t width;
 };
@@ -64,63 +74,147 @@ struct StatisticsGradient {
   float factor;
 };
 
-/// sums[channel][t] (+)= the sum over steps of weights[step][channel] * input[offsets[step] + t]
+/// Where one product's operands are. Here and below, a word is a float or a pair of bfloat16s.
+struct Step {
+  std::int32_t input;
+  std::int32_t weight;
+  std::uint32_t upcoming;  ///< The byte to prefetch meanwhile.
+};
+
+/// sums[row][t] (+)= the sum over steps of weights[row][step.weight] * input[step.input + t]
 struct ConvTile {
-  const float* weights;
+  const void* weights;
+  std::int64_t weight_stride;  ///< In words.
+  const void* upcoming;        ///< The next call's weights.
+  std::int64_t rows;
   const float* input;
-  const std::int32_t* offsets;
-  std::int64_t steps;
+  const Step* steps;
+  std::int64_t step_count;
   std::int64_t positions;
   float* sums;
   std::int64_t sums_stride;
   bool accumulate;
 };
 
+/// sums[row][t] = the sum over steps of weights[row][step] * columns[t][step]
+struct DotTile {
+  Array weights;  ///< Rows of `steps`.
+  std::int64_t rows;
+  std::int64_t steps;
+  const float* columns;  ///< Zeros fill each to a whole vector.
+  std::int64_t column_stride;
+  std::int64_t positions;
+  float* sums;  ///< Rows of `positions`.
+};
+
 /// sums[step][channel] += the sum over t of input[offsets[step] + t] * panel[t][channel]
 struct WeightTile {
   const float* panel;
-  const float* input;
+  const void* input;
   const std::int32_t* offsets;
   std::int64_t positions;
   std::int64_t channels;
   float* sums;
 };
 
-/// What the paired form stages of a channel. paired_form.hpp says what a, b and c are.
-enum PairPlane : std::uint8_t { plane_a, plane_b, plane_a_minus_b, plane_c_minus_b, pair_planes };
+/// target[column][row] = source[row][column], for whole vectors of both.
+struct Transposition {
+  const float* source;
+  std::int64_t source_stride;
+  const std::int32_t* row_offsets;  ///< If present, they replace `source_stride`.
+  std::int64_t rows;
+  std::int64_t columns;
+  float* target;
+  std::int64_t target_stride;
+};
+
+/// The discrete Fourier transform of `length` vectors, lane by lane, at the odd multiples of
+/// pi / length. Of these frequencies, half are the conjugates of the others, and are left out.
+struct Fourier {
+  std::int64_t length;  ///< A power of two, from `min_fourier_length` to `max_fourier_length`.
+  const float* roots;
+  std::int64_t value_stride;
+  std::int64_t frequency_stride;
+};
+
+inline constexpr std::int64_t min_fourier_length = 16;
+inline constexpr std::int64_t max_fourier_length = 512;
+/// A frequency has a real and an imaginary vector. The input's also has their sum.
+inline constexpr std::int64_t complex_parts = 2;
+inline constexpr std::int64_t input_parts = 3;
+
+/// At one frequency, the sum over channels of input times the conjugate of weights. Channels and
+/// outputs are in groups of a vector's lanes: input[group][segment][part][lane],
+/// weights[group][channel][part][lane] and sums[group][segment][part][lane].
+struct SpectralTile {
+  const float* input;
+  std::int64_t input_group_stride;
+  const float* weights;
+  std::int64_t weight_group_stride;
+  float* sums;
+  std::int64_t sums_group_stride;
+  std::int64_t channels;
+  std::int64_t segments;  ///< The kernel takes no more than its register tile holds, of these two.
+  std::int64_t output_groups;
+  const float* upcoming;  ///< A vector for each channel is prefetched from here.
+};
+
+/// A NaN is the most of all.
+struct Extremes {
+  float least;
+  float most;
+};
 
 /// No instruction set has wider vectors.
 inline constexpr std::int64_t max_lanes = 16;
 
+/// For CPUs that multiply two pairs of bfloat16s, and add both products, in one step.
+struct Bf16Kernels {
+  void (*conv_tile)(const ConvTile& tile);
+  /// `input` is of bfloat16s, and `panel` of pairs of neighbouring positions.
+  void (*weight_tile)(const WeightTile& tile);
+  /// Rounds floats to adjacent bfloat16s. Writes whole vectors.
+  void (*narrow)(const float* values, std::int64_t count, void* target);
+  /// words[i][t] = {input[offsets[2 i] + t], input[offsets[2 i + 1] + t]}, for whole vectors of t.
+  void (*pair_rows)(const float* input, const std::int32_t* offsets, std::int64_t pairs,
+                    std::int64_t positions, float* words, std::int64_t word_stride);
+};
+
 struct Microkernels {
-  std::int64_t conv_tile_channels;  ///< A multiple of 4.
+  std::int64_t lanes;
+  std::int64_t conv_tile_channels;
   std::int64_t conv_tile_positions;
+  std::int64_t dot_tile_channels;
+  std::int64_t spectral_tile_segments;
+  std::int64_t spectral_tile_groups;
   std::int64_t weight_tile_steps;
   std::int64_t panel_channels;
 
   void (*conv_tile)(const ConvTile& tile);
+  void (*dot_tile)(const DotTile& tile);
   void (*weight_tile)(const WeightTile& tile);
-  /// panel[t][channel] = rows[channel][t], for whole vectors of t and of channels.
-  void (*transpose)(const float* rows, std::int64_t row_stride, std::int64_t channels,
-                    std::int64_t positions, float* panel);
+  const Bf16Kernels* bf16;  ///< Null if the CPU has none.
+  void (*transpose)(const Transposition& job);
   double (*sum)(const float* values, std::int64_t count);
 
-  void (*stage)(PatchShape shape, Patch source, Prologue prologue, PaddedRows staged);
+  void (*stage)(PatchShape shape, const ChannelPatches& source, const PaddedRows& staged);
   /// In both, the rows of `sums` are adjacent, and a vector past them is readable.
-  void (*finish_forward)(PatchShape shape, const float* sums, ForwardEpilogue epilogue);
+  void (*finish_forward)(PatchShape shape, const float* sums, const ForwardEpilogue& epilogue);
   /// Returns the sums of g and g * (x - mean), where g is the gradient of the norm's output.
-  SumPair (*finish_gradient)(PatchShape shape, const float* sums, GradientEpilogue epilogue);
+  SumPair (*finish_gradient)(PatchShape shape, const float* sums, const GradientEpilogue& epilogue);
 
-  /// totals[t] += gain * |prologue(source[t])|. These three may touch a vector past each plane, and
-  /// two past a row.
-  void (*add_magnitudes)(PatchShape shape, Patch source, Prologue prologue, float gain,
-                         float* totals);
-  /// Writes each PairPlane. The differences are one dilation shorter than `pairs`.
-  void (*split_pairs)(const float* row, std::int64_t dilation, std::int64_t pairs, float* planes,
-                      std::int64_t stride);
-  /// Adds the second of three planes of sums to the other two, and puts those back in order.
-  void (*merge_pairs)(const float* sums, std::int64_t stride, std::int64_t dilation,
-                      std::int64_t pairs, float* row);
+  void (*transform_input)(const Fourier& fourier, const float* values, float* spectrum);
+  /// The `taps` are padded with zeros, and scaled so that `transform_back` needs no factor. Returns
+  /// the sum of their magnitudes.
+  float (*transform_filter)(const Fourier& fourier, const float* values, std::int64_t taps,
+                            float* spectrum);
+  void (*transform_back)(const Fourier& fourier, const float* spectrum, float* values);
+  void (*spectral_tile)(const SpectralTile& tile);
+  /// totals[t] += the sum over rows of gains[row] * |rows[row][t]|, for whole vectors of t.
+  void (*add_magnitudes)(const float* rows, std::int64_t row_stride, const float* gains,
+                         std::int64_t row_count, std::int64_t positions, float* totals);
+  /// Of values that are not negative.
+  Extremes (*extremes)(const float* values, std::int64_t count);
 
   /// Returns the sums of x - pivot and of its square.
   SumPair (*moments)(PatchShape shape, Patch x, float pivot);
@@ -135,5 +229,6 @@ struct Microkernels {
 extern const Microkernels portable_microkernels;
 extern const Microkernels avx2_microkernels;
 extern const Microkernels avx512_microkernels;
+extern const Bf16Kernels avx512_bf16_kernels;
 
 }  // namespace atrous::cpu

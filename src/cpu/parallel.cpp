@@ -1,12 +1,12 @@
 #include "cpu/parallel.hpp"
 
+#include <array>
 #include <atomic>
-#include <vector>
 
 namespace atrous::cpu {
 
 void run_balanced(const Context& context, int64_t count, const std::function<void(int64_t)>& task) {
-  std::vector<std::atomic<bool>> taken(count);
+  std::array<std::atomic<bool>, max_balanced_tasks> taken{};
   const auto is_taken = [&](int64_t index) { return taken[index].load(std::memory_order_relaxed); };
   const auto run_if_free = [&](int64_t index) {
     if (is_taken(index) || taken[index].exchange(true, std::memory_order_relaxed)) return false;

@@ -8,6 +8,8 @@
 
 namespace atrous::cpu {
 
+inline constexpr int64_t max_balanced_tasks = 4096;
+
 /// `context.parallel_for`, but a thread that has finished its share takes what is left of the
 /// others'. Pools such as PyTorch's deal out equal shares, and would wait for the slowest core.
 void run_balanced(const Context& context, int64_t count, const std::function<void(int64_t)>& task);
@@ -17,8 +19,9 @@ void run_balanced(const Context& context, int64_t count, const std::function<voi
 template <class Task>
 void run_tasks(const Context& context, int64_t count, int64_t cycles, const Task& task) {
   constexpr int64_t cycles_worth_a_thread = 16384;
+  const int64_t worthwhile = ceil_div(cycles_worth_a_thread, std::max<int64_t>(cycles, 1));
   const int64_t group_size =
-      context.parallel_for ? ceil_div(cycles_worth_a_thread, std::max<int64_t>(cycles, 1)) : count;
+      context.parallel_for ? std::max(worthwhile, ceil_div(count, max_balanced_tasks)) : count;
   const auto run_group = [&](int64_t group) {
     const int64_t end = std::min(count, (group + 1) * group_size);
     for (int64_t index = group * group_size; index < end; ++index) task(index);

@@ -18,20 +18,19 @@ class Prefetcher {
     regions_.at(region_count_++) = {
         static_cast<const std::byte*>(tile.of(signal, type, channels.first).data),
         signal.channel_stride * size_of(type), row_bytes, channels.size};
-    rows_ += channels.size;
-    longest_row_ = std::max(longest_row_, row_bytes);
+    lines_ += channels.size * ceil_div(row_bytes, line_bytes);
   }
 
   /// Sets the pace, so that all is fetched after this many calls of `advance`.
   void spread_over(int64_t calls) {
-    const int64_t calls_per_row = std::max<int64_t>(calls / std::max<int64_t>(rows_, 1), 1);
-    bytes_per_call_ = ceil_div(longest_row_, calls_per_row);
+    lines_per_call_ = ceil_div(lines_, std::max<int64_t>(calls, 1));
   }
 
   void advance() {
-    if (byte_ >= row_bytes_ && !start_row()) return;
-    const int64_t end = std::min(row_bytes_, byte_ + bytes_per_call_);
-    for (; byte_ < end; byte_ += line_bytes) __builtin_prefetch(row_ + byte_, 0, 2);
+    for (int64_t left = lines_per_call_; left > 0; --left, byte_ += line_bytes) {
+      if (byte_ >= row_bytes_ && !start_row()) return;
+      __builtin_prefetch(row_ + byte_, 0, 2);
+    }
   }
 
  private:
@@ -60,9 +59,8 @@ class Prefetcher {
 
   std::array<Region, 4> regions_{};
   int region_count_ = 0;
-  int64_t rows_ = 0;
-  int64_t longest_row_ = 0;
-  int64_t bytes_per_call_ = 0;
+  int64_t lines_ = 0;
+  int64_t lines_per_call_ = 0;
 
   int region_ = 0;
   int64_t next_row_ = 0;

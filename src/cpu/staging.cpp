@@ -16,13 +16,15 @@ void ConvInput::prefetch(Tile tile, Range channels, Prefetcher& prefetcher) cons
   prefetcher.add(signal, type, {tile.samples, intersect({0, length}, tile.positions)}, channels);
 }
 
-void ConvInput::stage(const Microkernels& micro, Tile window, int64_t channel,
-                      float* staged) const {
+void ConvInput::stage(const Microkernels& micro, Tile window, Range channels, float* staged,
+                      int64_t channel_stride) const {
   const Tile inside{window.samples, intersect({0, length}, window.positions)};
   const int64_t zeros_before =
       inside.positions.size == 0 ? 0 : inside.positions.first - window.positions.first;
-  micro.stage(inside.shape(type), inside.of(signal, type, channel), prologue(channel),
-              {staged, zeros_before, window.positions.size});
+  micro.stage(inside.shape(type),
+              {inside.of(signal, type, channels.first), channels.size, signal.channel_stride,
+               norm == nullptr ? nullptr : norm + channels.first, pre},
+              {staged, channel_stride, zeros_before, window.positions.size});
 }
 
 ConvInput forward_input(const Problem& problem, Signal x, const ChannelNorm* norm) {
@@ -39,35 +41,21 @@ ConvInput forward_input(const Problem& problem, Signal x, const ChannelNorm* nor
 Stager::Stager(const Microkernels& micro, const ConvInput& input, Tile largest, int64_t taps)
     : micro_(micro),
       input_(input),
-      taps_overlap_(largest.samples.size == 1 && input.dilation <= largest.size()),
+      taps_overlap_(largest.samples.size == 1 && input.dilation <= largest.size() + max_lanes),
       tap_stride_(taps_overlap_ ? input.dilation : padded_stride(largest.size())),
       channel_stride_(padded_stride((taps - 1) * tap_stride_ + largest.size())) {}
-
-void Stager::list_offsets(int64_t channels, int64_t taps, std::int32_t* offsets) const {
-  for (int64_t tap = 0; tap < taps; ++tap) {
-    for (int64_t channel = 0; channel < channels; ++channel) {
-      *offsets++ = static_cast<std::int32_t>(channel * channel_stride_ + tap * tap_stride_);
-    }
-  }
-}
 
 void Stager::stage(Tile tile, Range channels, Range taps, float* staged) const {
   const int64_t first = tile.positions.first + taps.first * input_.dilation - input_.pad_left;
   if (taps_overlap_) {
     const int64_t halo = (taps.size - 1) * input_.dilation;
-    stage_window(tile.samples, {first, tile.positions.size + halo}, channels, staged);
+    input_.stage(micro_, {tile.samples, {first, tile.positions.size + halo}}, channels, staged,
+                 channel_stride_);
     return;
   }
   for (int64_t tap = 0; tap < taps.size; ++tap) {
-    stage_window(tile.samples, {first + tap * input_.dilation, tile.positions.size}, channels,
-                 staged + tap * tap_stride_);
-  }
-}
-
-void Stager::stage_window(Range samples, Range window, Range channels, float* staged) const {
-  for (int64_t channel = channels.first; channel < channels.end(); ++channel) {
-    input_.stage(micro_, {samples, window}, channel, staged);
-    staged += channel_stride_;
+    const Tile window{tile.samples, {first + tap * input_.dilation, tile.positions.size}};
+    input_.stage(micro_, window, channels, staged + tap * tap_stride_, channel_stride_);
   }
 }
 

@@ -17,6 +17,7 @@ struct ConvInput {
   const ChannelNorm* norm = nullptr;
   Activation pre{};
 
+  [[nodiscard]] int64_t span() const { return (kernel_size - 1) * dilation; }
   [[nodiscard]] Prologue prologue(int64_t channel) const {
     return {norm == nullptr ? ChannelNorm{0, 1, 0, 1} : norm[channel], pre};
   }
@@ -25,14 +26,15 @@ struct ConvInput {
   [[nodiscard]] Range live_taps(Range positions) const;
   /// Queues what the last tap reads for `tile`. Earlier tiles have read the rest.
   void prefetch(Tile tile, Range channels, Prefetcher& prefetcher) const;
-  /// Writes one channel as floats. The window's positions may reach into the padding.
-  void stage(const Microkernels& micro, Tile window, int64_t channel, float* staged) const;
+  /// Writes the channels as floats. The window's positions may reach into the padding.
+  void stage(const Microkernels& micro, Tile window, Range channels, float* staged,
+             int64_t channel_stride) const;
 };
 
 ConvInput forward_input(const Problem& problem, Signal x, const ChannelNorm* norm);
 
 /// Copies a tile's input into floats, with norm, activation and padding applied, so that each step
-/// (a tap of a channel) finds its values side by side. Steps are ordered by tap, then by channel.
+/// (a tap of a channel) finds its values side by side.
 class Stager {
  public:
   /// For tiles no larger than `largest`, and at most `taps` taps at a time.
@@ -41,13 +43,13 @@ class Stager {
   [[nodiscard]] int64_t tap_stride() const { return tap_stride_; }
   [[nodiscard]] int64_t channel_stride() const { return channel_stride_; }
 
-  /// Writes where each step's values start.
-  void list_offsets(int64_t channels, int64_t taps, std::int32_t* offsets) const;
+  /// Where a step's values start. Both count from the first that is staged.
+  [[nodiscard]] std::int32_t offset(int64_t channel, int64_t tap) const {
+    return static_cast<std::int32_t>(channel * channel_stride_ + tap * tap_stride_);
+  }
   void stage(Tile tile, Range channels, Range taps, float* staged) const;
 
  private:
-  void stage_window(Range samples, Range window, Range channels, float* staged) const;
-
   const Microkernels& micro_;
   ConvInput input_;
   bool taps_overlap_;  // One window with a halo serves all taps. Otherwise each has its own.

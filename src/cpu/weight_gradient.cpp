@@ -11,7 +11,7 @@ namespace {
 
 constexpr int64_t max_block_outputs = 128;
 constexpr int64_t max_block_steps = 384;  // A multiple of every register tile's steps.
-constexpr int64_t tile_size = 192;        // A panel stays in L1.
+constexpr int64_t tile_words = 192;       // A panel stays in L1.
 
 int64_t tiles_per_share(const Problem& problem, const Tiling& tiles, int64_t blocks) {
   constexpr int64_t wanted_tasks = 64;
@@ -28,20 +28,24 @@ WeightGradient::WeightGradient(const Microkernels& micro, const Problem& problem
     : micro_(micro),
       problem_(problem),
       args_(args),
+      pairs_(problem.type == DataType::bf16 ? micro.bf16 : nullptr),
       input_(forward_input(problem, args.x, args.saved_norm)),
       tiles_(problem.batch, problem.output_length(),
-             {.tile_size = tile_size, .shared_length = 32, .position_multiple = max_lanes}),
+             {.tile_size = pairs_ == nullptr ? tile_words : 2 * tile_words,
+              .shared_length = 32,
+              .position_multiple = max_lanes}),
       output_blocks_(problem.out_channels, max_block_outputs, micro.panel_channels),
       tap_blocks_(problem.kernel_size, max_block_steps),
-      channel_blocks_(problem.in_channels, max_block_steps / tap_blocks_.part_size()),
+      channel_blocks_(problem.in_channels, max_block_steps / problem.kernel_size),
       shares_(tiles_.count(), tiles_per_share(problem, tiles_, block_count())),
       stager_(micro, input_, tiles_.largest(), tap_blocks_.part_size()),
       panel_sums_(
           round_up(channel_blocks_.part_size() * tap_blocks_.part_size(), micro.weight_tile_steps) *
           micro.panel_channels),
       block_sums_(ceil_div(output_blocks_.part_size(), micro.panel_channels) * panel_sums_),
-      weight_sums_(carver.take<float>(
-          args.dweight.data == nullptr ? 0 : shares_.count() * block_count() * block_sums_)),
+      weight_sums_(carver.take<float>(args.dweight.data == nullptr || shares_.count() == 1
+                                          ? 0
+                                          : shares_.count() * block_count() * block_sums_)),
       bias_sums_(carver.take<double>(
           args.dbias.data == nullptr ? 0 : shares_.count() * problem.out_channels)) {}
 
@@ -68,10 +72,10 @@ void WeightGradient::run(const Context& context) const {
   const int64_t cycles = shares_.part_size() * tiles_.largest().size() * block_sums_ / max_lanes;
   run_tasks(context, shares_.count() * blocks, cycles,
             [&](int64_t task) { sum_share(task / blocks, block_at(task % blocks)); });
-  if (wants_weights) {
+  if (wants_weights && shares_.count() != 1) {
     const int64_t panels = block_sums_ / panel_sums_;
     run_tasks(context, blocks * panels, panel_sums_ * (2 + shares_.count() / 2),
-              [&](int64_t task) { write_weights(block_at(task / panels), task % panels); });
+              [&](int64_t task) { add_shares(block_at(task / panels), task % panels); });
   }
   if (args_.dbias.data != nullptr) write_bias();
 }
@@ -80,15 +84,22 @@ void WeightGradient::sum_share(int64_t share, const Block& block) const {
   const int64_t width = micro_.panel_channels;
   const int64_t group = micro_.weight_tile_steps;
   const int64_t row_stride = padded_stride(tiles_.largest().size());
-  float* const rows =
-      thread_scratch(2 * width * row_stride + block.channels.size * stager_.channel_stride());
-  float* const panel = rows + width * row_stride;
-  float* const staged = panel + width * row_stride;
-  std::array<std::int32_t, max_block_steps> offsets{};
-  stager_.list_offsets(block.channels.size, block.taps.size, offsets.data());
-
+  const int64_t row_floats = width * std::max(row_stride, padded_stride(max_block_steps));
+  const int64_t staged_floats = block.channels.size * stager_.channel_stride();
+  float* const rows = thread_scratch(2 * row_floats + staged_floats + block_sums_);
+  float* const panel = rows + row_floats;
+  float* const staged = panel + row_floats;
   const bool wants_weights = args_.dweight.data != nullptr;
-  if (wants_weights) std::fill_n(weight_sums(share, block), block_sums_, 0.0F);
+  const bool is_alone = shares_.count() == 1;
+  float* const block_sums =
+      wants_weights && !is_alone ? weight_sums(share, block) : staged + staged_floats;
+  std::array<std::int32_t, max_block_steps> offsets{};
+  for (int64_t tap = 0, step = 0; tap < block.taps.size; ++tap) {
+    for (int64_t i = 0; i < block.channels.size; ++i) offsets[step++] = stager_.offset(i, tap);
+  }
+
+  if (wants_weights) std::fill_n(block_sums, block_sums_, 0.0F);
+  const auto multiply = pairs_ == nullptr ? micro_.weight_tile : pairs_->weight_tile;
   double* bias_sums = nullptr;
   if (args_.dbias.data != nullptr && block.index < output_blocks_.count()) {
     bias_sums = bias_sums_ + share * problem_.out_channels;
@@ -108,50 +119,78 @@ void WeightGradient::sum_share(int64_t share, const Block& block) const {
       prefetcher.spread_over(ceil_div(block.outputs.size, width) *
                              ceil_div(end_step - first_step, group));
     }
-    if (wants_weights) stager_.stage(tile, block.channels, block.taps, staged);
+    if (wants_weights) {
+      stager_.stage(tile, block.channels, block.taps, staged);
+      if (pairs_ != nullptr) pairs_->narrow(staged, staged_floats, staged);
+    }
     for (int64_t i = 0; i < block.outputs.size; i += width) {
       const Range outputs = intersect(block.outputs, {block.outputs.first + i, width});
       stage_dy(tile, outputs, rows, bias_sums);
       if (!wants_weights) continue;
-      micro_.transpose(rows, row_stride, outputs.size, tile.size(), panel);
-      float* const sums = weight_sums(share, block) + i / width * panel_sums_;
+      make_panel(tile.size(), outputs.size, rows, panel);
+      float* const sums = block_sums + i / width * panel_sums_;
       for (int64_t step = first_step; step < end_step; step += group) {
         prefetcher.advance();
-        micro_.weight_tile(
-            {panel, staged, offsets.data() + step, tile.size(), outputs.size, sums + step * width});
+        multiply({panel, staged, &offsets[step], tile.size(), outputs.size, sums + step * width});
       }
     }
+  }
+  for (int64_t i = 0; wants_weights && is_alone && i * width < block.outputs.size; ++i) {
+    write_weights(block, i, block_sums + i * panel_sums_, rows);
   }
 }
 
 void WeightGradient::stage_dy(Tile tile, Range outputs, float* rows, double* bias_sums) const {
-  for (int64_t channel = outputs.first; channel < outputs.end(); ++channel) {
-    micro_.stage(tile.shape(problem_.type), tile.of(args_.dy, problem_.type, channel),
-                 ConvInput{}.prologue(channel), {rows, 0, tile.positions.size});
-    if (bias_sums != nullptr) bias_sums[channel] += micro_.sum(rows, tile.size());
-    rows += padded_stride(tiles_.largest().size());
+  const int64_t stride = padded_stride(tiles_.largest().size());
+  const ConvInput dy{.signal = args_.dy, .type = problem_.type, .length = problem_.output_length()};
+  dy.stage(micro_, tile, outputs, rows, stride);
+  for (int64_t i = 0; bias_sums != nullptr && i < outputs.size; ++i) {
+    bias_sums[outputs.first + i] += micro_.sum(rows + i * stride, tile.size());
   }
 }
 
-void WeightGradient::write_weights(const Block& block, int64_t panel) const {
-  const int64_t width = micro_.panel_channels;
-  const Range outputs = intersect(block.outputs, {block.outputs.first + panel * width, width});
-  float* const totals = thread_scratch(panel_sums_);
+void WeightGradient::make_panel(int64_t positions, int64_t outputs, float* rows,
+                                float* panel) const {
+  const int64_t stride = padded_stride(tiles_.largest().size());
+  for (int64_t i = 0; pairs_ != nullptr && i < outputs; ++i) {
+    pairs_->narrow(rows + i * stride, positions, rows + i * stride);
+  }
+  const int64_t words = pairs_ == nullptr ? positions : ceil_div(positions, 2);
+  micro_.transpose({rows, stride, nullptr, outputs, words, panel, micro_.panel_channels});
+}
+
+void WeightGradient::add_shares(const Block& block, int64_t panel) const {
+  float* const totals =
+      thread_scratch(panel_sums_ + micro_.panel_channels * padded_stride(max_block_steps));
   std::fill_n(totals, panel_sums_, 0.0F);
   for (int64_t share = 0; share < shares_.count(); ++share) {
     const float* const sums = weight_sums(share, block) + panel * panel_sums_;
     std::transform(totals, totals + panel_sums_, sums, totals, std::plus{});
   }
+  write_weights(block, panel, totals, totals + panel_sums_);
+}
 
-  for (int64_t i = 0; i < outputs.size; ++i) {
-    for (int64_t channel = 0; channel < block.channels.size; ++channel) {
-      const int64_t filter =
-          (outputs.first + i) * problem_.in_channels + block.channels.first + channel;
-      for (int64_t tap = 0; tap < block.taps.size; ++tap) {
-        write(args_.dweight, filter * problem_.kernel_size + block.taps.first + tap,
-              totals[(tap * block.channels.size + channel) * width + i]);
-      }
+void WeightGradient::write_weights(const Block& block, int64_t panel, const float* totals,
+                                   float* rows) const {
+  const int64_t width = micro_.panel_channels;
+  const Range outputs = intersect(block.outputs, {block.outputs.first + panel * width, width});
+  std::array<std::int32_t, max_block_steps> offsets{};
+  int64_t steps = 0;
+  for (int64_t channel = 0; channel < block.channels.size; ++channel) {
+    for (int64_t tap = 0; tap < block.taps.size; ++tap) {
+      offsets[steps++] = static_cast<std::int32_t>((tap * block.channels.size + channel) * width);
     }
+  }
+  const int64_t stride = padded_stride(steps);
+  micro_.transpose({totals, 0, offsets.data(), steps, outputs.size, rows, stride});
+
+  // A block has all taps or one channel, so an output's steps are adjacent in dweight too.
+  const auto [data, type] = args_.dweight;
+  for (int64_t i = 0; i < outputs.size; ++i) {
+    const int64_t filter = (outputs.first + i) * problem_.in_channels + block.channels.first;
+    const int64_t bytes = (filter * problem_.kernel_size + block.taps.first) * size_of(type);
+    micro_.finish_forward({type, 1, steps}, rows + i * stride,
+                          {0, {}, {}, {}, {static_cast<std::byte*>(data) + bytes, 0}});
   }
 }
 

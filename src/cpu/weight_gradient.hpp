@@ -29,12 +29,15 @@ class WeightGradient {
   [[nodiscard]] float* weight_sums(int64_t share, const Block& block) const;
   void sum_share(int64_t share, const Block& block) const;
   void stage_dy(Tile tile, Range outputs, float* rows, double* bias_sums) const;
-  void write_weights(const Block& block, int64_t panel) const;
+  void make_panel(int64_t positions, int64_t outputs, float* rows, float* panel) const;
+  void add_shares(const Block& block, int64_t panel) const;
+  void write_weights(const Block& block, int64_t panel, const float* totals, float* rows) const;
   void write_bias() const;
 
   const Microkernels& micro_;
   const Problem& problem_;
   const ConvGradientArgs& args_;
+  const Bf16Kernels* pairs_;  // Null unless bfloat16s are multiplied as they are.
   ConvInput input_;
   Tiling tiles_;
   Partition output_blocks_;
@@ -44,7 +47,7 @@ class WeightGradient {
   Stager stager_;
   int64_t panel_sums_;  // Floats from one panel's sums to the next's.
   int64_t block_sums_;
-  float* weight_sums_;  // [share][block][panel][step][output channel]
+  float* weight_sums_;  // [share][block][panel][step][output channel], unless there is one share
   double* bias_sums_;   // [share][output channel]
 };
 

@@ -1,6 +1,6 @@
 # An inline function compiled with AVX flags could replace the baseline copy at link time, and crash
 # an older CPU. So each function that those objects export must be in that set's own namespace.
-foreach(name avx2 avx512)
+foreach(name avx2 avx512 bf16)
   set(object ${OBJECTS})
   list(FILTER object INCLUDE REGEX "/${name}\\.cpp\\.o$")
   execute_process(COMMAND ${NM} --defined-only --extern-only ${object} OUTPUT_VARIABLE symbols

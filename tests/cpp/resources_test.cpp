@@ -30,7 +30,7 @@ ParallelFor on_threads(int thread_count) {
 TEST_P(OnEveryBackend, ResultsDoNotDependOnTheThreads) {
   for (const Shape shape :
        {Shape{1, 20, 3001, 5, 3}, Shape{3, 3, 17000, 2, 900}, Shape{90, 9, 13, 3, 1},
-        Shape{1, 140, 250, 3, 8}, Shape{1, 16, 3001, 21, 5}}) {
+        Shape{1, 140, 250, 3, 8}, Shape{1, 16, 3001, 21, 5}, Shape{1, 200, 4, 3, 1}}) {
     Problem problem = same_length(shape);
     problem.post = Activation::leaky_relu(0.2F);
     const auto run = [&](const ParallelFor& parallel_for) {
@@ -44,7 +44,7 @@ TEST_P(OnEveryBackend, ResultsDoNotDependOnTheThreads) {
     const Block alone = run({});
     for (const int thread_count : {1, 5}) {
       const Block shared = run(on_threads(thread_count));
-      for (Tensor Block::* output :
+      for (Tensor Block::*output :
            {&Block::y, &Block::running_mean, &Block::running_var, &Block::dx, &Block::dresidual,
             &Block::dweight, &Block::dbias, &Block::dgamma, &Block::dbeta}) {
         EXPECT_TRUE((shared.*output).bytes() == (alone.*output).bytes());

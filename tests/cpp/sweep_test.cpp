@@ -77,6 +77,19 @@ TEST_P(OnEveryBackend, ChannelsAndTapsBeyondOneCacheBlock) {
   }
 }
 
+TEST_P(OnEveryBackend, WideShortLayersInEveryType) {
+  for (std::uint64_t seed = 0; seed < 40 && !HasFailure(); ++seed) {
+    Random random(seed);
+    const Shape shape{random.pick({1, 1, 2, 3}), random.between(100, 300),
+                      random.pick({1, 1, 2, 3, 5, 11, 17}), random.pick({1, 2, 3, 7}),
+                      random.pick({1, 3, 40})};
+    Problem problem = same_length(shape, Norm::running,
+                                  random.pick({DataType::f32, DataType::f16, DataType::bf16}));
+    problem.out_channels = random.between(1, 40);
+    Block(problem, seed, true).expect_correct(context());
+  }
+}
+
 TEST_P(OnEveryBackend, LongSignalsAndLargeBatches) {
   Block(same_length({1, 2, 60001, 2, 500})).expect_correct(context());
   Block(same_length({65537, 2, 3, 3, 1})).expect_correct(context());

@@ -43,7 +43,7 @@ TEST_P(OnEveryBackend, ReluKeepsNanAndZeroesMinusInfinity) {
 }
 
 TEST_P(OnEveryBackend, ActivationGradientsSelectAsPyTorchDoes) {
-  for (Activation Problem::* place : {&Problem::pre, &Problem::mid, &Problem::post}) {
+  for (Activation Problem::*place : {&Problem::pre, &Problem::mid, &Problem::post}) {
     const auto dx_with = [&](Activation activation) {
       Problem problem = same_length({1, 1, 5, 1, 1}, Norm::none);
       problem.pre = {};
@@ -71,6 +71,23 @@ TEST_P(OnEveryBackend, NanReachesOnlyThePositionsWhoseTapsReadIt) {
         const bool reached = i / (5 * length) == 1 && (distance == 0 || distance == 4);
         ASSERT_EQ(std::isnan(y[i]), reached) << "at " << i;
       }
+    }
+  }
+}
+
+TEST_P(OnEveryBackend, NanStaysOutOfTheValuesThatShareAVectorOrAWordWithIt) {
+  for (const DataType type : {DataType::f32, DataType::bf16}) {
+    for (const Shape shape :
+         {Shape{1, 46, 5, 3, 2}, Shape{1, 10, 35, 3, 2}, Shape{1, 11, 35, 3, 2}}) {
+      Problem problem = same_length(shape, Norm::none, type);
+      problem.pad_left = problem.pad_right = 0;
+      Block in_x(problem);
+      in_x.x.set(shape.length - 1, nan);
+      in_x.expect_correct(context());
+      Block in_weights(problem);
+      in_weights.weight.set(shape.channels * shape.kernel_size, nan);
+      in_weights.dx = {};
+      in_weights.expect_correct(context());
     }
   }
 }

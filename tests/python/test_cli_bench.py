@@ -246,10 +246,10 @@ def test_the_floor_follows_the_gpus_arithmetic(dtype, operation, backend, tf32, 
     assert floors == pytest.approx([forward, forward, step])
 
 
-@pytest.mark.parametrize(("taps", "share"), [(1, 1), (3, 1), (4, 3 / 4), (11, 17 / 22)])
+@pytest.mark.parametrize(("taps", "share"), [(1, 1), (3, 1 / 2), (11, 1.5 / 11)])
 @pytest.mark.parametrize("dilation", [1, 7, 30, 4096])
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-def test_the_cpus_floor_leaves_out_padding_and_what_pairs_save(taps, share, dilation):
+def test_the_cpus_floor_leaves_out_padding_and_what_spectra_save(taps, share, dilation):
     ones = torch.ones(2, 3, 50), torch.ones(3, 3, taps)
     multiply_adds = functional.conv1d(*ones, padding="same", dilation=dilation).sum().item()
     cases = (Case("", Shape(2, 3, 50, taps, dilation), "bf16", mode) for mode in MODES)

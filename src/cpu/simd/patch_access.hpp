@@ -77,6 +77,20 @@ inline Vector load_first(const void* source, int64_t count) {
 #endif
 }
 
+template <class Vector>
+inline void store_first(void* target, Vector vector, int64_t count) {
+#if ATROUS_VECTOR_BYTES == 64
+  const auto mask = static_cast<__mmask16>((1U << count) - 1);
+  if constexpr (sizeof(Vector) == sizeof(Floats)) {
+    _mm512_mask_storeu_ps(target, mask, vector);
+  } else {
+    _mm256_mask_storeu_epi16(target, mask, (__m256i)vector);
+  }
+#else
+  copy_few<sizeof(Vector) / lanes>(target, &vector, count);
+#endif
+}
+
 /// One vector's place in the patches of a call. Only a row's last vector may be `partial`.
 template <DataType type, bool partial>
 struct Place {
@@ -123,7 +137,7 @@ struct Place {
   template <class Vector>
   void write_raw(void* target, Vector vector) const {
     if constexpr (partial) {
-      copy_few<element_bytes>(target, &vector, count);
+      store_first(target, vector, count);
     } else {
       store(target, vector);
     }

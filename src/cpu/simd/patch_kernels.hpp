@@ -17,30 +17,43 @@ struct Normalizer {
   Floats shift;
 };
 
-[[gnu::flatten]] inline void stage(PatchShape shape, Patch source, Prologue prologue,
-                                   PaddedRows staged) {
-  const Normalizer normalize(prologue.norm);
-  if (shape.length < staged.width) {
-    __builtin_memset(staged.data, 0, shape.rows * staged.width * sizeof(float));
-  }
-  float* const values = staged.data + staged.zeros_before;
-  const int64_t width = staged.width;
-  // What a partial vector writes past its row is zeros, which a later row may overwrite.
-  if (is_identity(prologue.activation)) {
-    return for_each_place(shape, [=](auto place) {
-      store(values + place.index(width), place.inside_or(normalize(place.read(source)), Floats{}));
-    });
-  }
-  with_activation(prologue.activation, [=](auto function) {
+template <class Function>
+inline void stage_with(Function function, PatchShape shape, ChannelPatches source,
+                       PaddedRows staged) {
+  const int64_t element_bytes = shape.type == DataType::f32 ? 4 : 2;
+  const int64_t padding = shape.length < staged.width ? shape.rows * staged.width : 0;
+  // Between the ends of a single row, the values will cover all.
+  const int64_t head = shape.rows == 1 ? staged.zeros_before : padding;
+  const int64_t tail = shape.rows == 1 ? staged.zeros_before + shape.length : padding;
+  for (int64_t channel = 0; channel < source.channels; ++channel) {
+    float* const rows = staged.data + channel * staged.channel_stride;
+    for (int64_t t = 0; t < head; t += lanes) store(rows + t, Floats{});
+    for (int64_t t = tail; t < padding; t += lanes) store(rows + t, Floats{});
+    const Normalizer normalize(source.norms ? source.norms[channel] : ChannelNorm{0, 1, 0, 1});
+    const Patch patch{static_cast<const char*>(source.first.data) +
+                          channel * source.channel_stride * element_bytes,
+                      source.first.row_stride};
+    // What a partial vector writes past its row is zeros, which a later row may overwrite.
     for_each_place(shape, [=](auto place) {
-      const Floats active = activate(function, normalize(place.read(source)));
-      store(values + place.index(width), place.inside_or(active, Floats{}));
+      const Floats active = function(normalize(place.read(patch)));
+      store(rows + staged.zeros_before + place.index(staged.width),
+            place.inside_or(active, Floats{}));
     });
+  }
+}
+
+[[gnu::flatten]] inline void stage(PatchShape shape, const ChannelPatches& source,
+                                   const PaddedRows& staged) {
+  if (is_identity(source.activation)) {
+    return stage_with([](Floats x) { return x; }, shape, source, staged);
+  }
+  with_activation(source.activation, [&](auto function) {
+    stage_with([=](Floats x) { return activate(function, x); }, shape, source, staged);
   });
 }
 
 [[gnu::flatten]] inline void finish_forward(PatchShape shape, const float* sums,
-                                            ForwardEpilogue epilogue) {
+                                            const ForwardEpilogue& epilogue) {
   const Floats bias = broadcast(epilogue.bias);
   const bool activates = !is_identity(epilogue.mid) || !is_identity(epilogue.post);
   for_each_place(shape, [=](auto place) {
@@ -52,7 +65,7 @@ struct Normalizer {
 }
 
 [[gnu::flatten]] inline SumPair finish_gradient(PatchShape shape, const float* sums,
-                                                GradientEpilogue epilogue) {
+                                                const GradientEpilogue& epilogue) {
   const Normalizer normalize(epilogue.prologue.norm);
   Floats plain{};
   Floats weighted{};

@@ -35,6 +35,22 @@ inline void store(void* target, Vector vector) {
   __builtin_memcpy(target, &vector, sizeof vector);
 }
 
+/// Keeps the compiler from loading a vector anew for each instruction that uses it.
+inline Floats in_register(Floats vector) {
+#if ATROUS_VECTOR_BYTES > 16
+  asm("" : "+v"(vector));
+#endif
+  return vector;
+}
+
+/// Into L2. The address need not be that of an object.
+inline void prefetch(const void* base, int64_t bytes) {
+  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(base) + bytes;
+  __builtin_prefetch(__builtin_bit_cast(const void*, address), 0, 2);
+}
+
+inline Floats magnitude(Floats values) { return (Floats)((Bits)values & 0x7fffffff); }
+
 inline Floats broadcast(float value) { return value - Floats{}; }
 
 /// Spelled out, with contraction off, so that forward and backward round the norm alike.
@@ -84,6 +100,20 @@ inline void transpose_square(Floats (&rows)[lanes]) {
     if ((row & width) == 0) exchange<width>(rows[row], rows[row + width], EachLane{});
   }
   if constexpr (width > 1) transpose_square<width / 2>(rows);
+}
+
+/// Runs of `width` lanes: the sum of a's first two, of b's first two, of a's next two, and so on.
+template <int width>
+inline Floats fold(Floats a, Floats b) {
+  exchange<width>(a, b, EachLane{});
+  return a + b;
+}
+
+/// Each lane of the result is the sum of all that are a multiple of `width` away.
+template <int width>
+inline Floats fold_from(Floats values) {
+  if constexpr (width < lanes) return fold_from<2 * width>(fold<width>(values, values));
+  return values;
 }
 
 struct WidenedFloats {

@@ -129,6 +129,9 @@ reference::Inputs Block::inputs() const {
 /// lets no gradient reach the others. Returns the oracle's forward of what is left.
 reference::Forward Block::avoid_kinks() {
   const auto is_near_kink = [](double value) { return value != 0 && std::abs(value) < 1e-5; };
+  // Some CPUs round the operands of a bfloat16 convolution.
+  const double margin = problem.type == DataType::bf16 ? 0.05 : 1e-5;
+  const auto may_flip = [&](double value) { return value != 0 && std::abs(value) < margin; };
   while (true) {
     const reference::Inputs values = inputs();
     reference::Forward expected = reference::forward(problem, values);
@@ -136,8 +139,7 @@ reference::Forward Block::avoid_kinks() {
         std::find_if(expected.before_pre.begin(), expected.before_pre.end(), is_near_kink);
     if (kink == expected.before_pre.end()) {
       for (int64_t i = 0; i < dy.size(); ++i) {
-        if (is_near_kink(expected.before_mid[i]) || is_near_kink(expected.before_post[i]))
-          dy.set(i, 0);
+        if (may_flip(expected.before_mid[i]) || may_flip(expected.before_post[i])) dy.set(i, 0);
       }
       return expected;
     }
@@ -157,8 +159,10 @@ void Block::expect_correct(const Context& context) {
 
   run_forward(context);
   run_backward(context);
-  // The gradient of a leaky `mid` or `post` is rounded to the signals' type on its way.
-  const bool rounds = !problem.mid.is_identity() || !problem.post.is_identity();
+  // The gradient of a leaky `mid` or `post` is rounded to the signals' type on its way, as are
+  // bfloat16 operands.
+  const bool rounds =
+      problem.type == DataType::bf16 || !problem.mid.is_identity() || !problem.post.is_identity();
   const double inherited = rounds ? tolerance(problem.type) : 0;
   // A sum that happens to cancel keeps the error of a typical one.
   const double typical_sum = 1 + std::sqrt(problem.batch * problem.output_length()) / 4;

@@ -15,7 +15,7 @@ from atrous._cli.timing import MOST_COPIES, median_seconds, peer_settings
 
 _STREAMED_BYTES = 1 << 30
 _MATMUL_SIZE = 8192
-_FEWEST_PAIRED_TAPS = 4
+_SPECTRAL_PRODUCTS = 1.5  # For a whole filter, with endless segments and free transforms.
 _HOPPER = (9, 0)
 _HOPPER_FLOP_A_CYCLE = {"tf32": 2048, "fp16": 4096, "bf16": 4096}  # For each multiprocessor.
 
@@ -47,8 +47,10 @@ def arithmetic_of(case: Case, backend: str, tf32: bool) -> list[Arithmetic]:
     Where a back end chooses by the shape, this is the fastest of its choices.
     """
     if backend.startswith("cpu"):
-        forward = input_gradient = Arithmetic("fp32", _paired_products(case.shape.kernel_size))
-        weight_gradient = Arithmetic("fp32")
+        direct = 0.5 if (backend, case.dtype) == ("cpu_avx512", "bf16") else 1
+        spectral = _SPECTRAL_PRODUCTS / case.shape.kernel_size
+        forward = input_gradient = Arithmetic("fp32", min(direct, spectral))
+        weight_gradient = Arithmetic("fp32", direct)
     elif case.dtype != "fp32":
         forward = input_gradient = weight_gradient = Arithmetic(case.dtype)
     else:
@@ -66,13 +68,6 @@ def floor_seconds(case: Case, backend: str, tf32: bool, rates: Rates) -> float:
     )
     moving = _bytes_moved(case, rates.cache_bytes) / (rates.bytes_per_second or math.inf)
     return max(multiplying, moving)
-
-
-def _paired_products(taps: int) -> float:
-    """Two outputs take three products for two taps, and two for an odd kernel's last."""
-    if taps < _FEWEST_PAIRED_TAPS:
-        return 1
-    return (3 * (taps // 2) + 2 * (taps % 2)) / (2 * taps)
 
 
 def _multiply_adds(shape: Shape) -> int:

@@ -1,0 +1,50 @@
+#pragma once
+
+#include <array>
+#include <functional>
+
+#include "atrous/context.hpp"
+#include "cpu/staging.hpp"
+
+// What every form of the convolution is given.
+namespace atrous::cpu {
+
+struct ConvShape {
+  int64_t batch;
+  int64_t in_channels;
+  int64_t out_channels;
+  int64_t out_length;
+  bool transposed;  ///< The weights are flipped, and their two kinds of channel change places.
+};
+
+struct ConvJob {
+  const Microkernels& micro;
+  ConvInput input;
+  ConvShape shape;
+
+  /// The weights from this filter's `tap` on, which counts in the caller's order.
+  [[nodiscard]] Array filter(Array weight, int64_t output, int64_t channel, int64_t tap = 0) const {
+    const int64_t index = shape.transposed ? channel * shape.out_channels + output
+                                           : output * shape.in_channels + channel;
+    const int64_t bytes = (index * input.kernel_size + tap) * size_of(weight.type);
+    return {static_cast<const std::byte*>(weight.data) + bytes, weight.type};
+  }
+  /// The distance between the rows of the caller's weights.
+  [[nodiscard]] int64_t weight_stride() const {
+    return (shape.transposed ? shape.out_channels : shape.in_channels) * input.kernel_size;
+  }
+  /// Copies the start of `rows` of those rows as floats.
+  void stage_weights(Array first, int64_t rows, int64_t length, float* staged,
+                     int64_t stride) const {
+    micro.stage({first.type, 1, length}, {{first.data, 0}, rows, weight_stride(), nullptr, {}},
+                {staged, stride, 0, length});
+  }
+};
+
+struct Epilogue {
+  /// Receives the finished sums of one output channel, once for each tile.
+  std::function<void(int64_t tile_index, Tile tile, int64_t channel, const float* sums)> finish;
+  std::array<Signal, 3> touched;  ///< What `finish` reads or writes, for prefetching.
+};
+
+}  // namespace atrous::cpu
