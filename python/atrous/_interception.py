@@ -5,7 +5,7 @@ calls (a hook, a patch, a mode or a tensor subclass) must get it.
 """
 
 from collections.abc import Callable
-from types import FunctionType
+from types import FunctionType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -29,6 +29,7 @@ class Transparent:
 PLAIN_TYPES = (Tensor, nn.Parameter, FakeTensor, FunctionalTensor)
 # Operands that can go straight to the kernels.
 REAL_TYPES = frozenset((Tensor, nn.Parameter, type(None)))
+_WRAPPERS = ("_wrapped_call_impl", "wrapped")  # PyTorch's own.
 _NAMESPACE = {"torch": torch, "nn": nn, "F": functional, "Tensor": Tensor}
 
 
@@ -55,7 +56,7 @@ def _unchanged(functions: dict[str, Any], builtins: dict[str, Any]) -> Callable[
         found = getattr(owner, name)
         if path in builtins:
             expect(owner, name, getattr(home, name))
-        elif is_defined_in(found, home) and found.__code__.co_name in (name, "_wrapped_call_impl"):
+        elif is_defined_in(found, home) and found.__code__.co_name in (name, *_WRAPPERS):
             expect(owner, name, found)
             expect(found, "__code__", found.__code__)
         else:  # It was patched before we could see the original.
@@ -84,6 +85,23 @@ operations_are_stock = _unchanged(
             f"Tensor.{name}": torch._C.TensorBase
             for name in ("__add__", "__radd__", "__iadd__", "add_", "__getitem__")
         },
+    },
+)
+_METHODS = (
+    *("__mul__", "__rmul__", "__imul__", "__sub__", "__isub__", "__truediv__"),
+    *("tanh", "sigmoid", "softmax", "log_softmax", "reciprocal", "transpose"),
+)
+_ALIASES = SimpleNamespace(
+    __itruediv__=vars(torch._C.TensorBase)["__idiv__"], __neg__=torch._C.TensorBase.neg
+)
+# The same for the steps that only a network stands for.
+other_steps_are_stock = _unchanged(
+    {f"Tensor.{name}": torch._tensor for name in ("__rsub__", "__rtruediv__", "__pow__", "split")},
+    {
+        **{f"torch.{name}": _ATEN for name in ("group_norm", "layer_norm")},
+        **{f"torch._C._nn.{name}": _NN for name in ("silu", "silu_", "elu", "elu_", "glu", "pad")},
+        **{f"Tensor.{name}": torch._C.TensorBase for name in _METHODS},
+        **{f"Tensor.{name}": _ALIASES for name in vars(_ALIASES)},
     },
 )
 _calls_are_stock = _unchanged(

@@ -29,7 +29,8 @@ def _leaky_relu_gradient(y: Tensor, dy: Tensor, slope: float) -> Tensor:
 
 
 # Numbered as Activation::Kind in include/atrous/problem.hpp.
-LEAKY_RELU = 0
+LEAKY_RELU, GELU, GELU_TANH, SILU, ELU, TANH, SIGMOID, PRELU, SNAKE = range(9)
+# Those that a block takes. A network takes all.
 KINDS = (ActivationKind(_leaky_relu_name, _leaky_relu, _leaky_relu_gradient),)
 
 

@@ -26,26 +26,33 @@ def line_of(function, offset=0):
 def test_the_whole_report():
     def forward(m, x):
         x = m.down(m.unit(x))
-        return m.up(x)
+        x = m.up(F.gelu(x)).sin()
+        return m.grouped(x)
 
-    up = nn.ConvTranspose1d(WIDTH, WIDTH, 2, 2)
-    model = atrous.fuse(build(forward, unit=Unit(), down=conv(stride=2), up=up, spare=conv()))
-    model(signal(32))
-    # Per sample and pair of channels: 2 * 32 * 3 of ours, then 16 * 3 and 16 * 2.
+    layers = {"unit": Unit(), "down": conv(stride=2), "up": nn.ConvTranspose1d(WIDTH, WIDTH, 2, 2)}
+    model = atrous.fuse(build(forward, **layers, grouped=conv(groups=3), spare=conv()).eval())
+    with torch.no_grad():
+        model(signal(32))
+    # Per sample and pair of channels: 2 * 32 * 3, 16 * 3 and 16 * 2 of ours, and then 32.
     assert atrous.explain(model) == (
-        "Custom: 2 of 4 convolutions fused\n"
-        f"Latest call: {192 / 272:.1%} of the convolutions' arithmetic ran in atrous's kernels\n"
+        "Custom: 4 of 5 convolutions fused\n"
+        f"Latest call: {272 / 304:.1%} of the convolutions' arithmetic ran in atrous's kernels\n"
         f"Back end: {atrous.backends('cpu')[0]} (float32 on cpu)\n"
         "\n"
         "Fused:\n"
         "  unit.conv1  norm, leaky_relu(0.1), conv(dilation 2)\n"
         "  unit.conv2  norm, relu, conv(dilation 2), add\n"
+        "  down        conv(stride 2, dilation 2)\n"
+        "  up          gelu, conv(transposed, stride 2); sin runs separately, in PyTorch\n"
+        f"                {line_of(forward, 2)}docs/fuse.md lists the steps that a network takes.\n"
+        "\n"
+        "Networks:\n"
+        "  unit.conv1 ... up  4 layers in one call\n"
         "\n"
         "Not fused:\n"
-        "  down  stride is 2\n"
-        f"          {line_of(forward, 1)}Only convolutions with stride=1 are fused.\n"
-        "  up    it is transposed\n"
-        f"          {line_of(forward, 2)}Upsampling followed by a Conv1d would be fused.\n"
+        "  grouped  groups is 3\n"
+        f"             {line_of(forward, 3)}Only groups=1, and one filter for each channel, "
+        "are fused.\n"
         "\n"
         "Not counted:\n"
         "  spare  the latest call didn't reach it"
@@ -68,14 +75,15 @@ def test_it_tells_what_the_latest_call_really_did():
 def test_it_counts_the_convolutions_of_a_forward_that_runs_as_written():
     def forward(m, x):
         m.latest = F.conv1d(x, m.weight)
-        return F.conv1d(m.latest, m.weight, stride=3)
+        return F.conv1d(m.latest, m.weight[:, :2], groups=3)
 
     model = atrous.fuse(build(forward, weight=nn.Parameter(torch.randn(WIDTH, WIDTH, 1))))
-    model(signal(30))
+    with torch.no_grad():
+        model(signal(30))
     report = atrous.explain(model)
     assert "1 of 2 convolutions fused\nLatest call: 75.0%" in report
     assert f"{line_of(forward, 1)}Move the convolutions" in report
-    assert f"{line_of(forward, 2)}Only convolutions with stride=1" in report
+    assert f"{line_of(forward, 2)}Only groups=1" in report
 
 
 def test_it_lists_networks_and_their_chains(monkeypatch):
@@ -100,8 +108,8 @@ def test_it_gathers_the_calls_of_parts():
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: nn.Sequential(nn.Tanh()), "no Conv1d"),
-        (lambda: nn.Sequential(conv(stride=2)), "no Conv1d of stride 1"),
+        (lambda: nn.Sequential(nn.Tanh()), "no dense or depthwise Conv1d"),
+        (lambda: nn.Sequential(conv(groups=2)), "no dense or depthwise Conv1d"),
         (lambda: Unit().double(), "no kernels for torch.float64"),
     ],
 )

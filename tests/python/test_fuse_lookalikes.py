@@ -158,11 +158,10 @@ def test_lookalike(name):
     [{"stride": 2}, {"groups": 2}, {"padding_mode": "reflect"}, {"padding_mode": "circular"}],
     ids=str,
 )
-def test_options_that_the_kernels_lack(options):
+def test_options_that_a_block_lacks(options):
     stock, fused = twins(nn.Sequential(norm(), nn.ReLU(), conv(**options), Unit()))
     assert_same_in_both_modes(stock, fused, signal())
-    steps = stock_steps(fused, signal())
-    assert (steps["norm"], steps.get("conv", 0)) == (1, 0 if "padding_mode" in options else 1)
+    assert stock_steps(fused, signal()).get("conv", 0) == ("groups" in options)
 
 
 def test_subclasses_keep_their_behaviour():

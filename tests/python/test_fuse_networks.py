@@ -59,7 +59,7 @@ def test_one_call_gives_stock_values_and_layout(name, device):
     x = signal().to(device)
     with torch.no_grad():
         torch.testing.assert_close(fused(x), stock(x), rtol=2e-4, atol=2e-4, check_stride=True)
-    assert calls_of_ours(fused, x) == ["_run_network", *["_infer"] * (name == "two heads")]
+    assert calls_of_ours(fused, x) == ["_run_network"] * (1 + (name == "two heads"))
     assert "layers in one call" in atrous.explain(fused)
 
 

@@ -55,11 +55,11 @@ def test_model(name, device, no_tf32):
     assert stock_steps(stock, x)["conv"] > 0
 
 
-def test_a_whole_vocoder_leaves_only_its_upsamplers(device, no_tf32):
+def test_a_whole_vocoder_leaves_nothing(device, no_tf32):
     stock, fused = (model.to(device) for model in twins(lambda: networks.Vocoder(32)))
     mel = signal(2, 80, 1).to(device)
     assert_same(stock, fused, mel, gradients=False)
-    assert stock_steps(fused, mel)["conv"] == len(fused.upsamplers)
+    assert stock_steps(fused, mel) == {}
 
 
 def add_in_place(m, x):

@@ -4,6 +4,7 @@ Children that hold convolutions are fused in their own right. A function mode ca
 forward makes itself. It sees every call, which takes time, so it is on only where it can gain.
 """
 
+import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
@@ -17,8 +18,11 @@ from torch.overrides import TorchFunctionMode
 from atrous._backends import context_reason, tensor_reason
 from atrous._block import autocast_type, is_usual_context
 from atrous._fuse import convolutions
-from atrous._fuse.graph import Location, Obstacle
+from atrous._fuse.graph import Geometry, Kind, Location, Node
+from atrous._fuse.networks import NetworkStep
+from atrous._fuse.operations import Operation
 from atrous._fuse.steps import Site, Step
+from atrous._fuse.stretch import Stretch
 from atrous._interception import Transparent, are_plain
 from atrous._journal import journal, note
 from atrous._layer import Layer, same_padding
@@ -39,40 +43,44 @@ class Convolutions(Transparent, TorchFunctionMode):
         kwargs = kwargs or {}
         if function is not _CONV and function is not _TRANSPOSED:
             return function(*args, **kwargs)
-        call = convolutions.bind(
-            convolutions.PARAMETERS, args[:7], kwargs if function is _CONV else {}
-        )
+        call = convolutions.bind(convolutions.PARAMETERS[function.__name__], args, kwargs)
         if call is None or not all(isinstance(call[key], Tensor) for key in ("input", "weight")):
             return function(*args, **kwargs)
         x, weight, bias = call["input"], call["weight"], call["bias"]
-        caller = sys._getframe(1)
-        site = Site(
-            self.owner, "", "conv", (), Location(caller.f_code.co_filename, caller.f_lineno)
-        )
-        found = convolutions.geometry(call) if function is _CONV else convolutions.TRANSPOSED
-        if isinstance(found, Obstacle):
-            y = function(*args, **kwargs)
-            if are_plain(x, weight, y):
-                note(
-                    site._replace(notes=(found,)),
-                    weight,
-                    y if function is _CONV else x,
-                    found.reason,
-                )
-            return y
-        ours = None if context_reason() else _convolve(site, x, weight, bias, *found)
-        return function(*args, **kwargs) if ours is None else ours
+        caller, found = sys._getframe(1), convolutions.geometry(call)
+        place = Location(caller.f_code.co_filename, caller.f_lineno)
+        site, can_run = Site(self.owner, "", "conv", (), place), context_reason() is None
+        if found is not None and found.fits_a_block:
+            ours = _convolve(site, x, weight, bias, found) if can_run else None
+            return function(*args, **kwargs) if ours is None else ours
+        obstacle = convolutions.outside_a_network(found)
+        if found is not None and can_run:
+            step = _lone_network(site, found, bias is not None)
+            parameters = (weight,) if bias is None else (weight, bias)
+            outcome = step.run((x,), parameters, (), (), is_usual_context())
+            if type(outcome) is list:
+                return outcome[0]
+            obstacle = outcome or obstacle
+        y = function(*args, **kwargs)
+        if are_plain(x, weight, y):
+            counted = y if function is _CONV else x
+            note(site._replace(notes=(obstacle,)), weight, counted, obstacle.reason)
+        return y
 
 
-def _convolve(
-    site: Site,
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    dilation: int,
-    padding: tuple[int, int] | None,
-) -> Any:
+@functools.lru_cache(maxsize=256)
+def _lone_network(site: Site, geometry: Geometry, has_bias: bool) -> NetworkStep:
+    """In place of a function that divides it, its `run` gives the obstacle."""
+    x, weight, bias, y = (Node(name, Kind.INPUT) for name in ("x", "weight", "bias", "y"))
+    options = {"geometry": geometry, "weight": weight, "bias": bias if has_bias else None}
+    operation = Operation(y, "conv", (x,), options)
+    site = site._replace(steps=operation.describe())
+    return NetworkStep(Stretch([operation], {x}, [y]), [site], lambda refused: refused[y])
+
+
+def _convolve(site: Site, x: Tensor, weight: Tensor, bias: Tensor | None, found: Geometry) -> Any:
     """Saves the tensors that PyTorch's would, so a checkpoint can repeat either with the other."""
+    dilation, padding = found.dilation, found.padding
     if torch.is_grad_enabled() and are_plain(x, weight) and weight.dim() == 3:
         narrow = autocast_type(x)
         if narrow is not None and not (tensor_reason(x) or tensor_reason(weight)):

@@ -1,13 +1,21 @@
-"""Writes the graph and its blocks as the body of one straight-line Python function."""
+"""Writes the graph, its blocks and its networks as the body of one straight-line function."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from atrous._fuse import convolutions
 from atrous._fuse.graph import Graph, Kind, Node, Obstacle
 from atrous._fuse.matching import Block, may_change
-from atrous._fuse.networks import Add, Convolve, Crop, NetworkStep, Output
-from atrous._fuse.regions import Part, Region, find_regions, operands
-from atrous._fuse.source import Source
+from atrous._fuse.networks import NetworkStep
+from atrous._fuse.regions import Part, Region, RegionFinder, find_parts
+from atrous._fuse.sites import describe_block, network_sites
+from atrous._fuse.source import Source, indent
 from atrous._fuse.steps import FunctionalNorm, Keep, Site, Step, note_stock_convolution
+from atrous._fuse.stretch import Stretch
 from atrous._layer import IDENTITY, RELU, Activation, Layer
 
+_MOST_DIVISIONS = 32  # Each is a call inside the one before.
 _ODD_RESIDUAL = (
     "the residual is added by PyTorch",
     "Give it the shape, type and layout of the convolution's output.",
@@ -17,41 +25,91 @@ _ODD_RESIDUAL = (
 class Body:
     """`lines` use the guards' variables, and `usual`, which is `is_usual_context()`."""
 
-    def __init__(self, source: Source, graph: Graph, blocks: list[Block], owner: int) -> None:
-        self._source, self._owner = source, owner
-        self.sites: list[Site] = []  # Of the convolutions, for a report before the first call.
-        steps = find_regions(graph, blocks)
-        parts = [part for step in steps for part in _parts_of(step)]
-        self._dead = dict(zip((node for node, _ in parts), _last_uses(graph, parts), strict=True))
-        self._whole: dict[Node, Step] = {}  # By the block's result.
+    def __init__(
+        self,
+        source: Source,
+        finder: RegionFinder,
+        owner: int,
+        excluded: dict[Node, Obstacle],
+        depth: int = 0,
+    ) -> None:
+        """No network takes the `excluded` nodes."""
+        self._source, self._finder, self._owner = source, finder, owner
+        self._excluded, self._depth = excluded, depth
+        self._dead: dict[Node, list[Node]] = {}
+        self._sites: dict[Node, Site] = {}  # By the result of the convolution's part.
+        self._in_networks: dict[Node, Site] = {}
         self.lines: list[str] = []
+
+    @property
+    def sites(self) -> list[Site]:
+        """Of the convolutions, for a report before the first call."""
+        return list(self._sites.values())
+
+    @property
+    def sites_with_networks(self) -> list[Site]:
+        return list((self._sites | self._in_networks).values())
+
+    def write(self, parts: list[Part], result: Node) -> None:
+        """It returns the first argument of `result`."""
+        steps = self._finder.find(parts, self._excluded)
+        self._dead = _last_uses([part for step in steps for part in _parts_of(step)], result)
         for step in steps:
             self.lines += self._region(step) if isinstance(step, Region) else self._parts([step])
-        self.lines.append(f"return {source.render(graph.output.source)}")
+        self.lines.append(f"return {self._source.render(result.source)}")
 
     def _parts(self, parts: list[Part]) -> list[str]:
         lines = []
-        for node, block in parts:
-            lines += self._block(block) if block else self._single(node)
-            lines += _delete(self._dead[node])
+        for part in parts:
+            for node in _results(part):
+                lines += self._block(part.block) if part.block else self._single(node)
+                lines += _delete(self._dead[node])
         return lines
 
     def _region(self, region: Region) -> list[str]:
         source, (outputs, views) = self._source, region.escaping()
-        prelude = self._parts([(node, None) for node in region.prelude])
-        apart = self._parts(region.parts)
-        step = source.name(_network_step(region, outputs, self._whole))
-        layers = "".join(f"({self._parameters(block)}), " for block in region.blocks)
-        run = f"{step}.run({source.render(tuple(region.inputs))}, ({layers}), usual)"
+        prelude, apart = self._parts(region.prelude), self._parts(region.parts)
+        sites = network_sites(region, self._sites, self._excluded, self._owner)
+        results = (part.result for part in region.parts if part.convolves)
+        self._in_networks.update(zip(results, sites, strict=True))
+        operations = [operation for part in region.parts for operation in part.operations]
+        stretch = Stretch(operations, self._finder.varying, outputs)
+        used = (x for part in region.parts for node in part.nodes for x in node.inputs)
+        operands = ", ".join(dict.fromkeys(x.name for x in used if x not in region.nodes))
+        divide = functools.partial(self._divided, region.parts, f"{operands}, usual", outputs, {})
+        step = source.name(NetworkStep(stretch, sites, divide))
+        lists = (stretch.signals, stretch.parameters, stretch.sizes)
+        arguments = ", ".join(source.render(tuple(nodes)) for nodes in lists)
+        norms = "".join(f"{spell_norm(source, norm)}, " for norm in stretch.norms)
         defined = {*outputs, *views}
-        dead = [n for node, _ in region.parts for n in self._dead[node]]
+        dead = [n for part in region.parts for node in _results(part) for n in self._dead[node]]
         together = [
+            "if type(outputs) is not list:",
+            f"    outputs = outputs({operands}, usual)",
             f"{source.render(outputs)} = outputs",
             *(line for view in views for line in self._stock([view], [view])),
             *_delete([n for n in dead if n in defined or n not in region.nodes]),
         ]
         choice = ["if outputs is None:", *indent(apart), "else:", *indent(together)]
-        return [*prelude, f"outputs = {run}", *choice, "del outputs"]
+        run = f"outputs = {step}.run({arguments}, ({norms}), usual)"
+        return [*prelude, run, *choice, "del outputs"]
+
+    def _divided(
+        self,
+        parts: list[Part],
+        parameters: str,
+        outputs: list[Node],
+        known: dict[frozenset[Node], Callable[..., Any]],
+        refused: dict[Node, Obstacle],
+    ) -> Callable[..., Any] | None:
+        """A function that runs a region's parts with networks around the `refused` nodes."""
+        key = frozenset(refused)
+        if key not in known and self._depth < _MOST_DIVISIONS:
+            source, excluded = Source("d"), self._excluded | refused
+            body = Body(source, self._finder, self._owner, excluded, self._depth + 1)
+            body.write(parts, Node("output", Kind.OTHER, args=(outputs,)))
+            known[key] = source.function(parameters, body.lines)
+        return known.get(key)
 
     def _stock(self, nodes: list[Node], chain: list[Node]) -> list[str]:
         """The calls as the forward made them. All of `chain` share one variable."""
@@ -64,12 +122,14 @@ class Body:
 
     def _single(self, node: Node) -> list[str]:
         lines = self._stock([node], [node])
-        if node.kind is Kind.STOCK_CONV:
+        if node.kind is Kind.OTHER_CONV:
             conv, name = node.detail, self._source.name
-            self.sites.append(Site(self._owner, node.module, "", (conv.obstacle,), node.location))
-            counted = node.source if conv.transposed else node
-            tensors = self._source.render((conv.weight, counted))
-            lines.append(f"{name(note_stock_convolution)}({name(self.sites[-1])}, *{tensors})")
+            obstacle = self._excluded.get(node) or convolutions.outside_a_network(conv.geometry)
+            site = self._sites[node] = Site(
+                self._owner, node.module, "", (obstacle,), node.location
+            )
+            tensors = self._source.render((conv.weight, node.source if conv.transposed else node))
+            lines.append(f"{name(note_stock_convolution)}({name(site)}, *{tensors})")
         return lines
 
     def _block(self, block: Block) -> list[str]:
@@ -78,8 +138,8 @@ class Body:
         # Without a sum, `mid` runs as `post`, whose backward pass repeats no convolution.
         last = Layer(post=mid)
         ends = last if add is None else Layer(mid=mid, post=_activation(block.post))
-        whole = self._whole[block.y] = self._step(block, nodes, ends)
-        self.sites.append(whole.site)
+        whole = self._step(block, nodes, ends)
+        self._sites[block.y] = whole.site
         if add is None:
             return [*self._try(block, whole), *indent(self._stock(nodes, nodes))]
         head, tail = nodes[: nodes.index(add)], nodes[nodes.index(add) :]
@@ -98,22 +158,19 @@ class Body:
     def _parameters(self, block: Block) -> str:
         """The weight, the bias and the norm."""
         source, conv, norm = self._source, block.conv.detail, block.norm
-        if norm is not None and norm.detail is not None:
-            spelled = f"{source.name(FunctionalNorm)}{source.render(norm.detail)}"
-        else:
-            spelled = source.render(norm and norm.target)
+        spelled = "None" if norm is None else spell_norm(source, norm)
         return f"{conv.weight.name}, {source.render(conv.bias)}, {spelled}"
 
     def _step(self, block: Block, nodes: list[Node], ends: Layer) -> Step:
         """For `nodes`, which are the block's, or those before its sum."""
-        conv = block.conv.detail
+        conv = block.conv.detail.geometry
         left, right = map(sum, zip(conv.padding or (0, 0), block.extra_padding, strict=True))
         layer = Layer(conv.dilation, left, right, _activation(block.pre), ends.mid, ends.post)
         adds = block.residual is not None and block.add in nodes
         notes = tuple(block.notes)
         if block.add is not None and block.residual is not None and not adds:
             notes += (Obstacle(*_ODD_RESIDUAL, block.add.location),)
-        steps = _describe(layer, block.norm is not None, adds)
+        steps = describe_block(layer, block.norm is not None, adds)
         site = Site(self._owner, block.conv.module, steps, notes, block.conv.location)
         return Step(
             site,
@@ -126,8 +183,17 @@ class Body:
         )
 
 
-def indent(lines: list[str]) -> list[str]:
-    return [f"    {line}" for line in lines]
+def write_forward(source: Source, graph: Graph, blocks: list[Block], owner: int) -> Body:
+    body = Body(source, RegionFinder(graph), owner, {})
+    body.write(find_parts(graph, blocks), graph.output)
+    return body
+
+
+def spell_norm(source: Source, norm: Node) -> str:
+    """An expression for the module, or for what stands for it."""
+    if norm.detail is None:
+        return source.render(norm.target)
+    return f"{source.name(FunctionalNorm)}{source.render(norm.detail)}"
 
 
 def _delete(nodes: list[Node]) -> list[str]:
@@ -135,41 +201,24 @@ def _delete(nodes: list[Node]) -> list[str]:
 
 
 def _parts_of(step: Region | Part) -> list[Part]:
-    if isinstance(step, Region):
-        return [*((node, None) for node in step.prelude), *step.parts]
-    return [step]
+    return [*step.prelude, *step.parts] if isinstance(step, Region) else [step]
 
 
-def _last_uses(graph: Graph, parts: list[Part]) -> list[list[Node]]:
-    """For each part, the tensors whose memory can be given back after it."""
-    needed_later, dead = set(graph.output.inputs), []
-    for node, block in reversed(parts):
-        calls = block.nodes if block else [node]
-        touched = {node, *(used for call in calls for used in call.inputs)} - set(calls[:-1])
-        dead.append([used for used in touched - needed_later if used.kind is not Kind.INPUT])
-        needed_later |= touched
-    return dead[::-1]
+def _results(part: Part) -> list[Node]:
+    """The nodes that have a variable where no network runs."""
+    return [part.result] if part.block else part.nodes
 
 
-def _network_step(region: Region, outputs: list[Node], steps: dict[Node, Step]) -> NetworkStep:
-    numbers = {node: number for number, node in enumerate(region.inputs)}
-    first = len(numbers)
-    operations: list[Convolve | Add | Crop] = []
-    for node, block in region.parts:
-        x, *second = (numbers[tensor] for tensor in operands((node, block)))
-        if block is not None:
-            operations.append(Convolve(steps[node], x, second[0] if second else None))
-        elif node.kind is Kind.ADD:
-            operations.append(Add(x, *second))
-        else:
-            operations.append(Crop(x, *(node.detail if node.kind is Kind.TRIM else (0, 0))))
-        numbers[node] = first + len(operations) - 1
-    return NetworkStep(operations, [Output(numbers[y], _margins(y)) for y in outputs])
-
-
-def _margins(y: Node) -> tuple[int, int]:
-    is_only_trimmed = len(y.users) == 1 and y.users[0].kind is Kind.TRIM
-    return y.users[0].detail if is_only_trimmed else (0, 0)
+def _last_uses(parts: list[Part], result: Node) -> dict[Node, list[Node]]:
+    """After each of the parts' results, the tensors whose memory can be given back."""
+    needed_later, dead = set(result.inputs), {}
+    for part in reversed(parts):
+        for node in reversed(_results(part)):
+            calls = part.nodes if part.block else [node]
+            touched = {node, *(used for call in calls for used in call.inputs)} - set(calls[:-1])
+            dead[node] = [used for used in touched - needed_later if used.kind is not Kind.INPUT]
+            needed_later |= touched
+    return dead
 
 
 def _activation(node: Node | None) -> Activation:
@@ -193,13 +242,3 @@ def _keeps_x(block: Block) -> Keep | None:
 def _keeps_y(last: Node) -> bool:
     """Our backward pass reads y after an activation. Stock PyTorch's may let it change."""
     return (last.kind is not Kind.ACTIVATION or _saves_its_input(last)) and may_change(last)
-
-
-def _describe(layer: Layer, has_norm: bool, adds: bool) -> str:
-    options = [f"dilation {layer.dilation}"] if layer.dilation != 1 else []
-    if layer.pad_left != layer.pad_right:
-        options.append(f"padding {layer.pad_left} and {layer.pad_right}")
-    pre, mid, post = (None if a.is_identity() else a.name() for a in layer[3:])
-    conv = f"conv({', '.join(options)})" if options else "conv"
-    steps = ("norm" * has_norm, pre, conv, mid, "add" * adds, post)
-    return ", ".join(filter(None, steps))

@@ -10,16 +10,22 @@ class Kind(Enum):
     INPUT = auto()  # Known before the forward runs: an argument, a parameter, a buffer or a layer.
     WEIGHT = auto()  # Updates or reads a computed weight.
     SIZE = auto()  # A tensor's shape or type, or arithmetic on those. Never mutable.
-    CONV = auto()  # detail: Convolution
-    STOCK_CONV = auto()  # detail: StockConvolution
+    CONV = auto()  # One that a block can run. detail: Convolution
+    OTHER_CONV = auto()  # Strided, grouped or transposed. detail: Convolution
     NORM = auto()  # detail: None for a module, or the arguments of F.batch_norm
-    ACTIVATION = auto()  # detail: Activation
+    ACTIVATION = auto()  # A leaky ReLU. detail: Activation
     ADD = auto()
     PAD = auto()  # detail: the zeros put on the left and the right
     TRIM = auto()  # detail: the positions taken from the left and the right
     CONTIGUOUS = auto()
-    PURE = auto()  # Changes nothing, but may return a view.
-    OTHER = auto()  # May change its arguments.
+    STEP = auto()  # Any other known call that makes a tensor, or works in place. detail: Call
+    VIEW = auto()  # Swaps axes or picks channels. detail: Call
+    PURE = auto()  # Changes nothing, but may return a view. detail: Call or None
+    OTHER = auto()  # May change its arguments. detail: Call or None
+
+
+CONVOLUTIONS = {Kind.CONV, Kind.OTHER_CONV}
+MAKE_A_TENSOR = {*CONVOLUTIONS, Kind.NORM, Kind.ACTIVATION, Kind.ADD, Kind.PAD, Kind.STEP}
 
 
 class Location(NamedTuple):
@@ -35,21 +41,31 @@ class Obstacle(NamedTuple):
     location: Location | None = None
 
 
+class Geometry(NamedTuple):
+    stride: int
+    dilation: int
+    padding: tuple[int, int] | None  # None is "same". A transposed convolution loses this much.
+    groups: int
+    transposed: bool
+
+    @property
+    def fits_a_block(self) -> bool:
+        return self.stride == 1 and self.groups == 1 and not self.transposed
+
+
 @dataclass(frozen=True)
 class Convolution:
     weight: "Node"
     bias: "Node | None"
-    dilation: int
-    padding: tuple[int, int] | None  # None is "same".
-
-
-@dataclass(frozen=True)
-class StockConvolution:
-    """One with options that our kernels lack."""
-
-    weight: "Node"
     transposed: bool
-    obstacle: Obstacle
+    geometry: Geometry | None  # None if it varies.
+
+
+class Call(NamedTuple):
+    """A call under one name for all its spellings, with each argument but the first."""
+
+    name: str
+    options: dict[str, Any]
 
 
 @dataclass(eq=False)
@@ -63,6 +79,9 @@ class Node:
     kwargs: dict[str, Any] = field(default_factory=dict)
     detail: Any = None
     in_place: bool = False
+    is_state: bool = False  # An input that is a parameter or a buffer.
+    has_buffers: bool = False  # A call of a layer that might update some.
+    is_optional: bool = False  # Like a size, it can be dropped if nothing uses it.
     label: str = ""  # What the user would call it.
     module: str = ""  # The path of the module whose forward made the call.
     location: Location | None = None
@@ -73,6 +92,11 @@ class Node:
         """The tensor that a call of a known kind works on."""
         source: Node = self.args[0]
         return source
+
+    @property
+    def call(self) -> Call:
+        """It has no name unless the detail gives one."""
+        return self.detail if isinstance(self.detail, Call) else Call("", {})
 
     @property
     def inputs(self) -> list["Node"]:
@@ -96,13 +120,14 @@ class Graph:
         self.nodes: list[Node] = []
         self.output = Node("output", Kind.OTHER)
         self.reads_statistics = False  # Whether an input might be a norm's buffer.
+        self.decisions: list[tuple[Node, Location | None]] = []  # Sizes that steered the forward.
 
     def finish(self, result: Any) -> None:
         """Links nodes to their users, and drops the sizes that nothing uses."""
         self.output.args = (result,)
         live = []
         for node in [self.output, *reversed(self.nodes)]:
-            if node.kind is not Kind.SIZE or node.users:
+            if node.users or not (node.kind is Kind.SIZE or node.is_optional):
                 live.append(node)
                 for used in node.inputs:
                     used.users.append(node)

@@ -31,9 +31,7 @@ def fuse(model: Model) -> Model:
     if id(model) not in _seen:
         _seen[id(model)] = model
         if not any(id(module) in sources and _may_fuse(module) for module in modules):
-            warn_idle(
-                model, ": it has no Conv1d of stride 1 and one group that atrous can reach", 2
-            )
+            warn_idle(model, ": it has no dense or depthwise Conv1d that atrous can reach", 2)
         elif redirect := redirect_of(model):
             redirect.programs.warns_if_idle = True
     return model
@@ -76,7 +74,8 @@ def _convolves(module: nn.Module) -> bool:
 
 def _may_fuse(module: nn.Module) -> bool:
     if isinstance(module, LAYER_TYPES):
-        is_simple = module.stride == (1,) and module.groups == 1 and not module.transposed
+        is_depthwise = module.groups == module.in_channels == module.out_channels
+        is_simple = module.groups == 1 or (is_depthwise and not module.transposed)
         return is_simple and redirect_of(module) is not None
     is_holder = isinstance(module, nn.ParameterList | nn.ParameterDict | DilatedResidualBlock)
     return is_holder or redirect_of(module) is not None

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from atrous._fuse.graph import Graph, Kind, Node, Obstacle
+from atrous._fuse.graph import CONVOLUTIONS, MAKE_A_TENSOR, Graph, Kind, Node, Obstacle
 
 VIEWS = {Kind.TRIM, Kind.CONTIGUOUS}
 _BEFORE = {Kind.NORM, Kind.ACTIVATION, Kind.PAD}
-_MAKE_A_TENSOR = {*_BEFORE, Kind.CONV, Kind.STOCK_CONV, Kind.ADD}
 
 _SHARED_INPUT = "the step before it is also used elsewhere", "Give each user a step of its own."
 _SHARED_OUTPUT = "its output is used more than once", "Use only the sum."
@@ -15,7 +14,10 @@ _OVERWRITES = (
     "Write that step out of place, such as `x = x + y`.",
 )
 _INTERRUPTED = "a step in between might change its operands", "Move that step out of the block."
-_UNKNOWN_STEP = "Only BatchNorm, zero padding, ReLU or leaky ReLU and one add join a convolution."
+_UNKNOWN_STEP = (
+    "Outside a network, only BatchNorm, zero padding, ReLU or leaky ReLU and one add join "
+    "a convolution."
+)
 
 
 @dataclass
@@ -52,7 +54,7 @@ def is_scratch(node: Node) -> bool:
 def _has_own_memory(node: Node) -> bool:
     if node.in_place or node.kind in VIEWS:
         return isinstance(node.source, Node) and is_scratch(node.source)
-    return node.kind in _MAKE_A_TENSOR
+    return node.kind in MAKE_A_TENSOR
 
 
 def may_change(node: Node) -> bool:
@@ -61,7 +63,7 @@ def may_change(node: Node) -> bool:
 
 
 def _may_write(user: Node, tensor: Node) -> bool:
-    if user.kind in VIEWS or user.kind is Kind.PURE:
+    if user.kind in VIEWS or user.kind in (Kind.VIEW, Kind.PURE):
         return any(_may_write(later, user) for later in user.users)
     return user.kind is Kind.OTHER or (user.in_place and user.source is tensor)
 
@@ -74,7 +76,7 @@ def _layout_is_hidden(view: Node) -> bool:
             return is_scratch(view)
         if user.kind is Kind.TRIM or (user.in_place and user.source is view):
             return _layout_is_hidden(user)
-        return user.kind in _MAKE_A_TENSOR or user.kind is Kind.SIZE
+        return user.kind in MAKE_A_TENSOR or user.kind is Kind.SIZE
 
     return all(map(hides, view.users))
 
@@ -100,12 +102,14 @@ def _neighbours_left_out(block: Block, fused: set[Node]) -> list[Obstacle]:
     """The steps that only feed the block, or are all that it feeds, in a pass of their own."""
     users = block.y.users
     neighbours = [block.x] * (len(block.x.users) == 1) + users * (len(users) == 1)
+    return left_out([node for node in neighbours if node not in fused], _UNKNOWN_STEP)
+
+
+def left_out(nodes: list[Node], advice: str) -> list[Obstacle]:
     return [
-        Obstacle(f"{node.label} runs separately, in PyTorch", _UNKNOWN_STEP, node.location)
-        for node in neighbours
-        if node.label not in ("", "getitem")
-        and node not in fused
-        and node.kind not in (Kind.STOCK_CONV, *VIEWS)
+        Obstacle(f"{node.label} runs separately, in PyTorch", advice, node.location)
+        for node in nodes
+        if node.label not in ("", "getitem") and node.kind not in (*CONVOLUTIONS, *VIEWS)
     ]
 
 
@@ -163,7 +167,7 @@ class _Matcher:
             return len(terms) == 2 and all(
                 isinstance(term, Node) or (type(term) is int and term == 0) for term in terms
             )
-        if node.kind is Kind.TRIM and (padding := block.conv.detail.padding) is not None:
+        if node.kind is Kind.TRIM and (padding := block.conv.detail.geometry.padding) is not None:
             fits = all(padding[i] + block.extra_padding[i] >= node.detail[i] for i in (0, 1))
             return fits and _layout_is_hidden(node)
         return node.kind is Kind.CONTIGUOUS

@@ -1,17 +1,21 @@
-"""Runs a region of a forward as one network, where no gradient is needed."""
+"""Runs a stretch of a forward as one network, if the real tensors let it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, is_grad_enabled, nn
 from torch._C import _any_requires_grad, _len_torch_dispatch_stack
 from torch.compiler import is_compiling
 
 from atrous import _backends, _network
-from atrous._backends import STOCK, tensor_reason
-from atrous._block import autocast_type, is_usual_input
-from atrous._fuse.steps import Step, has_rows_in_order
+from atrous._backends import KERNEL_TYPES, STOCK, tensor_reason
+from atrous._block import autocast_type
+from atrous._fuse.graph import Kind, Node, Obstacle
+from atrous._fuse.signals import Extent, Lengths
+from atrous._fuse.steps import Site
+from atrous._fuse.stretch import Operand, Stretch, batch_of, describe
+from atrous._fuse.translation import NormSettings, Setting, Transform, Translation
 from atrous._interception import REAL_TYPES
 from atrous._journal import Entry, journal
 from atrous._native import AUTOCAST, RUNNING_STATISTICS, raise_if_out_of_memory, tf32_flag
@@ -19,96 +23,85 @@ from atrous._norm import read_norm
 
 # Restoring a cropped output's margins is a pass over it, so it must be small beside its input.
 _NARROW = 4
+_MOST_PLANS = 64  # Paddings that depend on the length need one for each value.
+_SIGNAL_TYPES = frozenset((Tensor, nn.Parameter))
 
-
-class Convolve(NamedTuple):
-    """Tensors are numbered: first the inputs, then one for each operation."""
-
-    step: Step
-    x: int
-    residual: int | None
-
-
-class Add(NamedTuple):
-    first: int
-    second: int
-
-
-class Crop(NamedTuple):
-    x: int
-    left: int
-    right: int
-
-
-class Output(NamedTuple):
-    tensor: int
-    # Positions that nothing reads. They still have to exist, since the caller gets a view.
-    margins: tuple[int, int] = (0, 0)
+# Gives what `NetworkStep.run` returns if a network can't take the given nodes.
+Divide = Callable[[dict[Node, Obstacle]], Any]
 
 
 class Plan(NamedTuple):
-    """A network, and what it was built for that the guards don't check."""
-
-    signature: list[Any]
     network: _network.Network
-    shapes: list[torch.Size]  # Of the layers' weights.
+    dtype: torch.dtype
+    inputs: list[int] | None  # Among the signals. None if it takes them all as they are.
+    places: list[int]  # Of its parameters, among the values.
+    transforms: list[tuple[int, Transform]]  # For some of its parameters.
     margins: dict[int, tuple[int, int]]  # Those that the network leaves out, by output.
+    shapes: list[Any]  # Of the values that it was built for. Only the kernels check them.
+    lengths: Lengths
+    layers: list[tuple[Extent, int]]
 
 
 class NetworkStep:
-    def __init__(self, operations: list[Convolve | Add | Crop], outputs: list[Output]) -> None:
-        self.operations, self._outputs = operations, outputs
-        self._plan: Plan | None = None
+    def __init__(self, stretch: Stretch, sites: list[Site], divide: Divide) -> None:
+        """`sites` has one for each convolution."""
+        self.sites, self._stretch, self._divide = sites, stretch, divide
+        self._plans: dict[Any, Any] = {}
 
-    def run(self, inputs: tuple[Any, ...], layers: tuple[tuple[Any, ...], ...], usual: bool) -> Any:
-        """The outputs, or None to leave it to the blocks. A layer is a weight, bias and norm."""
+    def run(
+        self,
+        signals: tuple[Any, ...],
+        parameters: tuple[Any, ...],
+        sizes: tuple[Any, ...],
+        norms: tuple[Any, ...],
+        usual: bool,
+    ) -> Any:
+        """A list of the outputs, or what `divide` gave, or None to leave it all to the blocks."""
         if not usual and (
             is_compiling() or _len_torch_dispatch_stack() or _backends.forced == STOCK
         ):
             return None
-        if is_grad_enabled() and _any_requires_grad(layers[0][0]):  # The usual training step.
-            return None
-        signature: list[Any] = []
-        shapes = []
-        for x in inputs:
-            # A GPU becomes usual once it has been looked at.
-            has_kernels = is_usual_input(x) or (type(x) is Tensor and tensor_reason(x) is None)
-            if not (has_kernels and len(shape := x.shape) == 3 and has_rows_in_order(x)):
+        values, settings = list(parameters), []
+        for norm in norms:
+            gamma, beta, mean, var, _, eps, _, mode = read_norm(norm)
+            if type(eps) is not float:
                 return None
-            shapes.append(shape)
-            signature.append(shape[1])
-        parameters: list[Any] = []
-        for weight, bias, norm in layers:
-            parameters.append(weight)
-            if type(weight) in REAL_TYPES:  # A subclass must not see the question.
-                signature.append(weight.shape)
-            if bias is not None:
-                parameters.append(bias)
-            if norm is not None:
-                gamma, beta, mean, var, _, eps, _, mode = read_norm(norm)
-                if mode != RUNNING_STATISTICS or type(eps) is not float:
-                    return None
-                signature += eps, gamma is None, beta is None
-                if gamma is not None:
-                    parameters.append(gamma)
-                if beta is not None:
-                    parameters.append(beta)
-                parameters += mean, var
-        if not REAL_TYPES.issuperset(map(type, parameters)):
+            values += gamma, beta, mean, var
+            settings.append((eps, gamma is not None, beta is not None, mode))
+        if not (
+            REAL_TYPES.issuperset(map(type, values))
+            and _SIGNAL_TYPES.issuperset(map(type, signals))
+        ):
             return None
-        if is_grad_enabled() and _any_requires_grad(*inputs, *parameters):
+        if is_grad_enabled() and _any_requires_grad(*signals, *values):
             return None
-        flags = _backends.forced | tf32_flag(inputs[0])
-        if not usual and (narrow := autocast_type(inputs[0])) is not None:
-            if any(
-                inputs[index].dtype != narrow for index in self._uncast_inputs(len(inputs), layers)
-            ):
-                return None
-            inputs, flags = tuple(x.to(narrow) for x in inputs), flags | AUTOCAST
+        narrow = None if usual else autocast_type(signals[0])
         try:
-            plan = self._plan
-            if plan is None or plan.signature != signature:
-                plan = self._plan = self._build(signature, inputs, layers)
+            factors = [(x.shape, x.dtype) for x in parameters[: self._stretch.factor_count]]
+            key = describe(signals), sizes, tuple(settings), narrow, *factors
+            plan = self._plans[key] if key in self._plans else self._plan(key, signals, values)
+        except (RuntimeError, TypeError, AttributeError):  # Such as for a sparse tensor.
+            return None
+        if type(plan) is not Plan:
+            return plan
+        outputs = self._run(plan, signals, values, narrow is not None)
+        if outputs is None and plan.shapes != _shapes(values):
+            del self._plans[key]
+            return self.run(signals, parameters, sizes, norms, usual)
+        return outputs
+
+    def _run(
+        self, plan: Plan, signals: Sequence[Tensor], values: list[Any], is_autocast: bool
+    ) -> list[Tensor] | None:
+        inputs = signals
+        if plan.inputs is not None:
+            batch = batch_of(signals)
+            inputs = [_as_input(signals[index], plan.dtype, batch) for index in plan.inputs]
+        parameters = [values[place] for place in plan.places]
+        for index, transform in plan.transforms:
+            parameters[index] = transform(parameters[index])
+        flags = _backends.forced | tf32_flag(inputs[0]) | is_autocast * AUTOCAST
+        try:
             outputs = plan.network.run(inputs, parameters, flags)
         except (RuntimeError, ValueError) as refusal:  # The blocks run it, or say why not.
             if isinstance(refusal, RuntimeError):
@@ -117,81 +110,105 @@ class NetworkStep:
         if outputs is None:
             return None
         if (entries := journal.entries) is not None:
-            first = inputs[0]
+            shapes = [x.shape for x in signals]
             entries.append(
-                (NetworkCall(self, plan, shapes, first.dtype, first.device, flags), 0, None)
+                (NetworkCall(self.sites, plan, shapes, inputs[0].device, flags), 0, None)
             )
         for index, margins in plan.margins.items():
             outputs[index] = torch.constant_pad_nd(outputs[index], margins)
         return outputs
 
-    def _uncast_inputs(self, count: int, layers: tuple[Any, ...]) -> set[int]:
-        """Those that autocast leaves alone, because a norm or a sum reads them."""
-        convolutions = (op for op in self.operations if isinstance(op, Convolve))
-        uncast = set()
-        for operation, (_, _, norm) in zip(convolutions, layers, strict=True):
-            uncast |= {operation.residual, None if norm is None else operation.x}
-        return {index for index in range(count) if index in uncast}
+    def _plan(self, key: tuple[Any, ...], signals: Sequence[Tensor], values: list[Any]) -> Any:
+        described, sizes, settings, narrow = key[:4]
+        operands = [Operand(*fields) for fields in described]
+        pairs = zip(signals, operands, strict=True)
+        main = next((x for x, of in pairs if of.has_batch and of.dtype in KERNEL_TYPES), None)
+        plan: Any = None
+        if main is not None and tensor_reason(main) is None:
+            norms = [norm_settings(*fields) for fields in settings]
+            dtype, is_autocast = narrow or main.dtype, narrow is not None
+            setting = Setting(operands, values, sizes, norms, dtype, main.device, is_autocast)
+            translation = Translation(self._stretch, setting)
+            translation.run()
+            refused = translation.refused
+            plan = self._divide(refused) if refused else self._finish(translation, setting, signals)
+        if len(self._plans) >= _MOST_PLANS:
+            self._plans = {}
+        self._plans[key] = plan
+        return plan
 
-    def _build(
-        self, signature: list[Any], inputs: tuple[Tensor, ...], layers: tuple[Any, ...]
+    def _finish(
+        self, translation: Translation, setting: Setting, signals: Sequence[Tensor]
     ) -> Plan:
-        graph, remaining = _network.Graph(), iter(layers)
-        narrows = dict.fromkeys([graph.input(x.shape[1]) for x in inputs], False)
-        for operation in self.operations:
-            if isinstance(operation, Convolve):
-                weight, bias, norm = next(remaining)
-                outputs, channels, taps = weight.shape
-                layer, (_, x, residual) = operation.step.layer_for(taps), operation
-                y = graph.layer(layer, weight.shape, x, residual, bias is not None, _norm_of(norm))
-                narrows[y] = _NARROW * outputs <= channels
-            else:
-                add = graph.sum if isinstance(operation, Add) else graph.crop
-                narrows[add(*operation)] = False
-        margins = {
-            index: sides
-            for index, (y, sides) in enumerate(self._outputs)
-            if any(sides) and narrows[y]
-        }
-        ends = [
-            graph.crop(y, *margins[index]) if index in margins else y
-            for index, (y, _) in enumerate(self._outputs)
-        ]
-        return Plan(signature, graph.finish(ends), [layer[0].shape for layer in layers], margins)
+        outputs = self._stretch.outputs
+        ends = translation.output_numbers([translation.results[y] for y in outputs])
+        margins = {i: sides for i, y in enumerate(outputs) if (sides := _margins(y, translation))}
+        for index, sides in margins.items():
+            ends[index] = translation.graph.crop(ends[index], *sides)
+        are_ready = translation.inputs == list(range(len(signals))) and all(
+            operand.has_batch and operand.dtype is setting.dtype for operand in setting.signals
+        )
+        return Plan(
+            translation.graph.finish(ends),
+            setting.dtype,
+            None if are_ready else translation.inputs,
+            [place for place, _ in translation.picks],
+            [(i, transform) for i, (_, transform) in enumerate(translation.picks) if transform],
+            margins,
+            _shapes(setting.values),
+            translation.lengths,
+            translation.layers,
+        )
 
 
-def _norm_of(norm: Any) -> _network.Norm | None:
-    if norm is None:
+def norm_settings(eps: float, has_gamma: bool, has_beta: bool, mode: int) -> NormSettings:
+    statistics = _network.RUNNING if mode == RUNNING_STATISTICS else _network.BATCH
+    return NormSettings(_network.Norm(eps, has_gamma, has_beta), statistics)
+
+
+def _shapes(values: Sequence[Tensor | None]) -> list[torch.Size | None]:
+    return [None if value is None else value.shape for value in values]
+
+
+def _as_input(x: Tensor, dtype: torch.dtype, batch: int) -> Tensor:
+    x = x if x.dtype is dtype else x.to(dtype)
+    is_whole = x.dim() == 3 and x.shape[0] == batch
+    return x if is_whole else x.expand(batch, *(1, 1, *x.shape)[-2:])
+
+
+def _margins(y: Node, translation: Translation) -> tuple[int, int] | None:
+    """Positions that nothing reads. They still have to exist, since the caller gets a view."""
+    if len(y.users) != 1 or y.users[0].kind is not Kind.TRIM or not any(y.users[0].detail):
         return None
-    gamma, beta, _, _, _, eps, _, _ = read_norm(norm)
-    return _network.Norm(eps, gamma is not None, beta is not None)
+    widest = max(x.channels for x in translation.results.values() if not isinstance(x, list))
+    sides: tuple[int, int] = y.users[0].detail
+    return sides if _NARROW * translation.results[y].channels <= widest else None
 
 
 class NetworkCall(NamedTuple):
     """A journal's note of a whole network, which is worked out only if `explain` asks."""
 
-    step: NetworkStep
+    sites: list[Site]
     plan: Plan
-    shapes: list[torch.Size]
-    dtype: torch.dtype
+    shapes: list[torch.Size]  # Of the signals.
     device: torch.device
     flags: int
 
+    def _inputs(self) -> list[Tensor]:
+        blank = torch.empty((), dtype=self.plan.dtype, device=self.device)
+        signals = [blank.expand(shape) for shape in self.shapes]
+        indices = range(len(signals)) if self.plan.inputs is None else self.plan.inputs
+        return [_as_input(signals[index], blank.dtype, batch_of(signals)) for index in indices]
+
     def entries(self) -> Iterator[Entry]:
         """One for each layer, with the arithmetic that the model as written would do."""
-        lengths, weights = [shape[2] for shape in self.shapes], iter(self.plan.shapes)
-        for operation in self.step.operations:
-            if isinstance(operation, Convolve):
-                weight = next(weights)
-                growth = operation.step.layer_for(weight[2]).growth(weight[2])
-                lengths.append(lengths[operation.x] + growth)
-                yield operation.step.site, self.shapes[0][0] * lengths[-1] * weight.numel(), None
-            else:
-                crop = operation.left + operation.right if isinstance(operation, Crop) else 0
-                lengths.append(lengths[operation[0]] - crop)
+        batch, layers = self._inputs()[0].shape[0], self.plan.layers
+        given = [(1, *shape)[-1] for shape in self.shapes]
+        lengths = self.plan.lengths.evaluate([length for length, _ in layers], given)
+        for site, length, (_, each) in zip(self.sites, lengths, layers, strict=True):
+            yield site, batch * length * each, None
 
     def chains(self) -> list[tuple[int, ...]]:
         """The layers of each chain, numbered as in `entries`."""
-        blank = torch.empty((), dtype=self.dtype, device=self.device)
-        stages = self.plan.network.stages([blank.expand(s) for s in self.shapes], self.flags)
+        stages = self.plan.network.stages(self._inputs(), self.flags)
         return [stage.layers for stage in stages or () if stage.chained]

@@ -11,9 +11,10 @@ from torch import nn
 
 from atrous._fuse.as_written import should_catch
 from atrous._fuse.capture import Args, Kwargs, capture
-from atrous._fuse.codegen import Body, indent
-from atrous._fuse.graph import Kind, Obstacle
+from atrous._fuse.codegen import write_forward
+from atrous._fuse.graph import CONVOLUTIONS, Obstacle
 from atrous._fuse.matching import find_blocks
+from atrous._fuse.source import indent
 from atrous._journal import Entry
 
 _MOST_PROGRAMS = 8
@@ -38,14 +39,15 @@ class Program:
         self._guards, graph = captured.guards, captured.graph
         self.obstacle: Obstacle | None = captured.obstacle
         self._body, self.sites, self.can_compile = ["return AS_WRITTEN"], [], False
-        convolutions = [node for node in graph.nodes if node.kind in (Kind.CONV, Kind.STOCK_CONV)]
+        convolutions = [node for node in graph.nodes if node.kind in CONVOLUTIONS]
         self.catches = False  # Whether the forward, run as written, makes convolutions itself.
         if self.obstacle is not None:
             self.catches = should_catch(module, any(not node.module for node in convolutions))
         elif convolutions:
             blocks = find_blocks(graph)
-            body = Body(self._guards.source, graph, blocks, owner)
-            self._body, self.sites = body.lines, body.sites
+            body = write_forward(self._guards.source, graph, blocks, owner)
+            self._body = body.lines
+            self.sites = body.sites if module.training else body.sites_with_networks
             self.can_compile = bool(blocks) and self._guards.compilable
 
     @functools.cached_property
@@ -77,12 +79,9 @@ class Program:
             if text
         ]
         checks = ["try:", *indent(checks or ["pass"]), "except Exception:", "    return MISS"]
-        lines = indent([*checks, *(self._body if body is None else body)])
-        namespace = {"MISS": MISS, "AS_WRITTEN": AS_WRITTEN, **self._guards.source.constants}
-        text = "\n".join(["def program(module, args, kwargs, usual):", *lines])
-        exec(compile(text, "<atrous.fuse>", "exec"), namespace)
-        function: Function = namespace.pop("program")
-        return function
+        lines = [*checks, *(self._body if body is None else body)]
+        parameters = "module, args, kwargs, usual"
+        return self._guards.source.function(parameters, lines, MISS=MISS, AS_WRITTEN=AS_WRITTEN)
 
 
 class Programs:

@@ -1,95 +1,182 @@
-"""Finds the runs of blocks, sums and crops that one network can stand for."""
+"""Finds the runs of convolutions, with the steps around them, that one network can stand for."""
 
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from atrous._fuse.graph import Graph, Kind, Node
+from atrous._fuse.compounds import find_compounds
+from atrous._fuse.graph import CONVOLUTIONS, MAKE_A_TENSOR, Graph, Kind, Node, nodes_in
 from atrous._fuse.matching import VIEWS, Block, is_scratch
+from atrous._fuse.operations import Operation, operation_of, operations_of
 
-# A node with the block that it ends, if any.
-Part = tuple[Node, Block | None]
+_CHANGE_NOTHING = {*MAKE_A_TENSOR, *VIEWS, Kind.VIEW, Kind.PURE} - {*CONVOLUTIONS, Kind.NORM}
+
+
+class Part(NamedTuple):
+    """Calls that stay together: a block, a step that is spelled out, or one call."""
+
+    nodes: list[Node]
+    operations: list[Operation]  # None at all if no network can stand for it.
+    block: Block | None = None
+
+    @property
+    def result(self) -> Node:
+        return self.nodes[-1]
+
+    @property
+    def operands(self) -> list[Node]:
+        used = (tensor for operation in self.operations for tensor in operation.tensors)
+        return [tensor for tensor in used if tensor not in self.nodes]
+
+    @property
+    def convolves(self) -> bool:
+        return self.block is not None or self.result.kind in CONVOLUTIONS
+
+    @property
+    def is_free(self) -> bool:
+        return self.block is None and any(operation.is_free for operation in self.operations)
 
 
 @dataclass
 class Region:
     parts: list[Part] = field(default_factory=list)
-    # Weights and sizes from among the parts, which need none of them and so can come first.
-    prelude: list[Node] = field(default_factory=list)
+    # Calls from among the parts, which need none of them and so can come first.
+    prelude: list[Part] = field(default_factory=list)
     nodes: set[Node] = field(default_factory=set)  # Of all parts.
-
-    @property
-    def blocks(self) -> list[Block]:
-        return [block for _, block in self.parts if block is not None]
-
-    @property
-    def inputs(self) -> list[Node]:
-        used = (tensor for part in self.parts for tensor in operands(part))
-        return list(dict.fromkeys(tensor for tensor in used if tensor not in self.nodes))
+    has_a_norm: bool = False
 
     def escaping(self) -> tuple[list[Node], list[Node]]:
         """What later steps need: the tensors to compute, and then the views to take of them."""
         outputs: list[Node] = []
         views: list[Node] = []
-        for node, block in reversed(self.parts):
-            if any(user not in self.nodes or user in views for user in node.users):
-                (views if block is None and node.kind in VIEWS else outputs).append(node)
+        for part in reversed(self.parts):
+            if any(user not in self.nodes or user in views for user in part.result.users):
+                (views if part.is_free else outputs).append(part.result)
         return outputs[::-1], views[::-1]
 
 
-def operands(part: Part) -> list[Node]:
-    """The signals that a part reads."""
-    node, block = part
-    if block is None:
-        return node.inputs
-    return [block.x] if block.residual is None else [block.x, block.residual]
+def find_parts(graph: Graph, blocks: list[Block]) -> list[Part]:
+    """Each stands where its last call did."""
+    parts = {block.y: Part(block.nodes, operations_of(block), block) for block in blocks}
+    taken = {node for block in blocks for node in block.nodes}
+    for compound in find_compounds(graph, taken):
+        parts[compound.nodes[-1]] = Part(compound.nodes, [compound.operation])
+        taken.update(compound.nodes)
+    for node in graph.nodes:
+        if node not in taken:
+            operation = operation_of(node)
+            parts[node] = Part([node], [] if operation is None else [operation])
+    return [parts[node] for node in graph.nodes if node in parts]
 
 
-def find_regions(graph: Graph, blocks: list[Block]) -> list[Region | Part]:
-    """The graph's steps in order, with each run of two or more blocks as one."""
-    owners = {node: block for block in blocks for node in block.nodes}
-    parts = [(n, owners.get(n)) for n in graph.nodes if n not in owners or n is owners[n].y]
-    steps: list[Region | Part] = []
-    region = Region()
-    run: list[Part] = []  # The same parts and prelude, in the forward's order.
-
-    def close() -> None:
-        is_useful = len(region.blocks) > 1 and bool(region.escaping()[0])
-        steps.extend([region] if is_useful else run)
-
-    for part in parts:
-        node, block = part
-        if not _can_join(region, part) and not _can_precede(region, node):
-            close()
-            region, run = Region(), []
-        if _can_join(region, part):
-            region.parts.append(part)
-            region.nodes.update(block.nodes if block else [node])
-        elif _can_precede(region, node):
-            region.prelude.append(node)
-        else:
-            steps.append(part)
-            continue
-        run.append(part)
-    close()
-    return steps
+def varying_tensors(graph: Graph, sources: Iterable[Node] | None = None) -> set[Node]:
+    """All that depend on `sources`, by default the tensors that the module doesn't hold."""
+    if sources is None:
+        used = (tensor for node in graph.nodes for tensor in nodes_in((node.args, node.kwargs)))
+        sources = (tensor for tensor in used if tensor.kind is Kind.INPUT and not tensor.is_state)
+    varying = set(sources)
+    for node in graph.nodes:
+        is_tensor = node.kind not in (Kind.WEIGHT, Kind.SIZE)
+        if is_tensor and not varying.isdisjoint(nodes_in((node.args, node.kwargs))):
+            varying.add(node)
+    return varying
 
 
-def _can_join(region: Region, part: Part) -> bool:
-    node, block = part
-    if block is not None:
-        signals = operands(part)
-        others = {used for call in block.nodes for used in call.inputs} - {*signals, *block.nodes}
-        weights = {block.conv.detail.weight, block.conv.detail.bias}
-        return region.nodes.isdisjoint(others | weights)
-    if node.kind is Kind.ADD:
-        # A term from elsewhere often broadcasts, which a network can't do.
-        is_inner = len(node.args) == 2 and all(_is_in(region, term) for term in node.args)
-        return is_inner and (not node.in_place or is_scratch(node.source))
-    return node.kind in VIEWS and _is_in(region, node.source)
+class RegionFinder:
+    def __init__(self, graph: Graph) -> None:
+        self.varying = varying_tensors(graph)
+        self._reads_statistics = graph.reads_statistics
+
+    def find(self, parts: list[Part], excluded: Container[Node]) -> list[Region | Part]:
+        """The parts in order, with each run that is more than one block as a region."""
+        possible = [part for part in parts if self._is_possible(part, excluded)]
+        candidates = {part.result for part in possible}
+        leading, anywhere_before = _before_convolutions(possible)
+        steps: list[Region | Part] = []
+        region = Region()
+        run: list[Part] = []  # The same parts and prelude, in the forward's order.
+
+        def close() -> None:
+            is_one_block = len(region.parts) == 1 and region.parts[0].block is not None
+            is_useful = any(part.convolves for part in region.parts) and not is_one_block
+            steps.extend([region] if is_useful and region.escaping()[0] else run)
+
+        def joins(part: Part) -> bool:
+            if part.result not in candidates or not is_safe(region, part):
+                return False
+            follows = not region.nodes.isdisjoint(part.operands)
+            if part.result.call.name == "transpose":  # Else its results would need a copy.
+                return follows and part.result in anywhere_before
+            return follows or (not part.is_free and (part.convolves or part.result in leading))
+
+        for part in parts:
+            if not joins(part) and not self._can_precede(region, part):
+                close()
+                region, run = Region(), []
+            if joins(part):
+                region.parts.append(part)
+                region.nodes.update(part.nodes)
+                region.has_a_norm |= any(node.kind is Kind.NORM for node in part.nodes)
+            elif self._can_precede(region, part):
+                region.prelude.append(part)
+            else:
+                steps.append(part)
+                continue
+            run.append(part)
+        close()
+        return steps
+
+    def _is_possible(self, part: Part, excluded: Container[Node]) -> bool:
+        if not part.operations or any(node in excluded for node in part.nodes):
+            return False
+        return all(takes_its_operands(operation, self.varying) for operation in part.operations)
+
+    def _can_precede(self, region: Region, part: Part) -> bool:
+        # A norm in training updates its statistics, which other calls might read.
+        keeps_order = region.has_a_norm and self._reads_statistics
+        return all(
+            region.nodes.isdisjoint(node.inputs)
+            and (
+                node.kind in (Kind.WEIGHT, Kind.SIZE)
+                or (node.kind in _CHANGE_NOTHING and not (node.in_place or keeps_order))
+            )
+            for node in part.nodes
+        )
 
 
-def _is_in(region: Region, value: object) -> bool:
-    return isinstance(value, Node) and value in region.nodes
+def takes_its_operands(operation: Operation, varying: set[Node]) -> bool:
+    """Whether those that must be signals are, and those that must be parameters are."""
+    first, *others = (isinstance(x, Node) and x in varying for x in operation.operands)
+    if operation.name in ("add", "sub", "mul"):
+        return first or others[0]
+    return first and not any(others)
 
 
-def _can_precede(region: Region, node: Node) -> bool:
-    return node.kind in (Kind.WEIGHT, Kind.SIZE) and region.nodes.isdisjoint(node.inputs)
+def _before_convolutions(parts: list[Part]) -> tuple[set[Node], set[Node]]:
+    """The tensors that lead to a convolution through `parts`: without a transpose, and at all."""
+    directly: set[Node] = set()
+    at_all: set[Node] = set()
+    for part in reversed(parts):
+        if part.convolves or part.result in at_all:
+            at_all.update(part.operands)
+        if part.convolves or (part.result in directly and part.result.call.name != "transpose"):
+            directly.update(part.operands)
+    return directly, at_all
+
+
+def is_safe(region: Region, part: Part) -> bool:
+    """Whether its weights exist before the region runs, and nothing can miss a write of its."""
+    others = {used for node in part.nodes for used in node.inputs} - {*part.operands, *part.nodes}
+    options = nodes_in([operation.options for operation in part.operations])
+    if not region.nodes.isdisjoint([*others, *options]):
+        return False
+    node = part.result
+    if len(part.nodes) > 1 or not node.in_place:
+        return True
+    source = node.source
+    if not isinstance(source, Node) or source.kind not in MAKE_A_TENSOR:
+        return False
+    if source not in region.nodes:
+        return is_scratch(source)
+    earlier = (user for user in source.users if user is not node)
+    return all(user in region.nodes and user.kind in MAKE_A_TENSOR for user in earlier)

@@ -58,7 +58,12 @@ class _Findings:
         self.stock[Row(path, reason, own)] = None
 
     def add_network(self, paths: list[str], chains: list[tuple[int, ...]]) -> None:
-        self.networks[Row(f"{paths[0]} ... {paths[-1]}", f"{len(paths)} layers in one call")] = None
+        if len(paths) == 1:
+            self.networks[Row(paths[0], "1 layer in one call")] = None
+        else:
+            self.networks[
+                Row(f"{paths[0]} ... {paths[-1]}", f"{len(paths)} layers in one call")
+            ] = None
         for chain in chains:
             span = f"  {paths[chain[0]]} ... {paths[chain[-1]]}"
             self.networks[Row(span, f"a chain of {len(chain)}")] = None

@@ -10,20 +10,33 @@ _LITERALS = (type(None), bool, int, str, type(...))
 Spelling = Callable[[Node], str]
 
 
+def indent(lines: list[str]) -> list[str]:
+    return [f"    {line}" for line in lines]
+
+
 def _by_name(node: Node) -> str:
     return node.name
 
 
 class Source:
-    def __init__(self) -> None:
+    def __init__(self, prefix: str = "c") -> None:
+        self._prefix = prefix
         self.constants: dict[str, Any] = {}  # The globals that the source needs.
         self._names: dict[int, str] = {}
 
     def name(self, value: object) -> str:
         """A global that holds this very object."""
-        name = self._names.setdefault(id(value), f"c{len(self._names)}")
+        name = self._names.setdefault(id(value), f"{self._prefix}{len(self._names)}")
         self.constants[name] = value
         return name
+
+    def function(self, parameters: str, lines: list[str], **names: object) -> Callable[..., Any]:
+        """`names` are further globals."""
+        namespace = {**names, **self.constants}
+        text = "\n".join([f"def program({parameters}):", *indent(lines)])
+        exec(compile(text, "<atrous.fuse>", "exec"), namespace)
+        function: Callable[..., Any] = namespace.pop("program")
+        return function
 
     def render(self, value: Any, spell: Spelling = _by_name) -> str:
         """Source for a structure of nodes and constants."""

@@ -37,6 +37,7 @@ def capture(module: nn.Module, args: Args, kwargs: Kwargs) -> Capture:
         obstacle = Obstacle(str(stop), stop.advice, locate(machine.frames))
     except Exception as error:  # If the real forward raises it too, the user gets it from there.
         obstacle = Obstacle(f"following it raised {error!r}", MOVE_IT, locate(machine.frames))
+    machine.recorder.integers.require_the_same_buffers()
     machine.frames.clear()
     machine.reader.release()
     machine.guards.release()

@@ -33,7 +33,7 @@ from atrous._interception import is_defined_in
 SIZE_METHODS = {"size", "dim", "ndimension", "numel"}
 # Methods that return a tensor, and have no ATen operator of their name.
 _CONVERSIONS = {"bfloat16", "bool", "cpu", "cuda", "double", "float", "half", "int", "long"}
-_SIZE_ATTRIBUTES = {"ndim", "dtype", "device", "is_cuda", "is_cpu"}
+_SIZE_ATTRIBUTES = {"dtype", "device", "is_cuda", "is_cpu"}
 _ARRAY_ATTRIBUTES = {"shape", "size", "ndim", "sum", "prod", "min", "max", "item", "tolist"}
 _NAMES = ("__name__", "__qualname__", "__module__")
 _FIELDS = (MemberDescriptorType, type(collections.namedtuple("Pair", "a b").a))  # type: ignore[attr-defined]
@@ -110,9 +110,13 @@ def _of_symbol(machine: Machine, symbol: Symbol, name: str) -> Any:
         raise Stop(f"it uses a tensor's .{name}")
     if name == "shape":
         return recorder.shape(recorder.encode(symbol))
+    if name == "ndim":
+        return recorder.rank(recorder.encode(symbol))
     if name in _SIZE_ATTRIBUTES:
         return recorder.record(Kind.SIZE, getattr, (recorder.encode(symbol), name))
-    if name in ("T", "mT"):
+    if name == "mT":
+        return recorder.call("transpose", (symbol, -2, -1), {})
+    if name == "T":
         return recorder.record(Kind.PURE, getattr, (symbol.node, name), True, label=name)
     if callable(member) and (name in SIZE_METHODS or name in _CONVERSIONS or returns_tensors(name)):
         return NativeMethod(symbol, name)
@@ -255,7 +259,7 @@ def _current_weight(machine: Machine, module: nn.Module, name: str) -> Symbol:
     """Hooks and parametrizations compute it anew, so it is read where the forward reads it."""
     owner = Node(machine.reader.variable(module), Kind.INPUT)
     weight = machine.recorder.record(Kind.WEIGHT, getattr, (owner, name), True)
-    machine.recorder.shape_probes[weight.node] = _direction(machine, module, name)
+    machine.recorder.sizes.shape_probes[weight.node] = _direction(machine, module, name)
     return weight
 
 

@@ -13,9 +13,11 @@ import torch
 
 from atrous._fuse.capture import operators
 from atrous._fuse.capture.attributes import SIZE_METHODS, attribute, class_of, usual_lookup
+from atrous._fuse.capture.integers import CONSTRUCTORS
 from atrous._fuse.capture.machine import Args, Kwargs, Machine
 from atrous._fuse.capture.operators import is_size, is_symbolic_constant, is_tensor_like, iterate
 from atrous._fuse.capture.reader import ABSENT, CONTAINERS, DICTS
+from atrous._fuse.capture.sizes import size_in
 from atrous._fuse.capture.values import (
     Bound,
     Function,
@@ -28,7 +30,7 @@ from atrous._fuse.capture.values import (
     is_numpy,
     is_plain,
 )
-from atrous._fuse.graph import Kind
+from atrous._fuse.graph import Call, Kind
 
 # Functions of numbers that return a number, so they can wait for a size's value.
 _NUMERIC = (abs, divmod, float, int, max, min, pow, round, operator.index)
@@ -47,6 +49,10 @@ def call_native(machine: Machine, function: Any, args: Args, kwargs: Kwargs) -> 
         return machine.reader.load(f"{machine.guards.source.name(function)}()")
     if function is abs and len(args) == 1 and is_tensor_like(args[0]):
         return operators.operate(machine, operator.abs, *args)
+    if _is_among(function, CONSTRUCTORS) or _is_among(function, (max, min)):
+        made = None if kwargs else _integer_tensor(machine, function, args)
+        if made is not None:
+            return made
     numpy = sys.modules.get("numpy")
     is_math = type(function) is BuiltinFunctionType and function.__self__ is math
     if is_math or _is_among(function, _NUMERIC) or (numpy and function is numpy.prod):
@@ -59,6 +65,22 @@ def call_native(machine: Machine, function: Any, args: Args, kwargs: Kwargs) -> 
     ):
         return ABSENT
     return _compute(machine, function, args, kwargs)
+
+
+def _integer_tensor(machine: Machine, function: Any, args: Args) -> Symbol | None:
+    """`torch.IntTensor([1, 2])`, or the larger or smaller of two tensors that hold known sizes."""
+    recorder = machine.recorder
+    if function is max or function is min:
+        if len(args) != 2 or not any(map(is_tensor_like, args)):
+            return None
+        args = recorder.encode(args)
+        if any(size_in(recorder.integers.index(value)) is None for value in args):
+            return None
+        return recorder.record(Kind.PURE, function, args, detail=Call(function.__name__, {}))
+    items = machine.reader.contents(args[0]) if len(args) == 1 and type(args[0]) is list else [None]
+    if not all(type(item) is int and abs(item) < 2**31 for item in items):
+        return None
+    return recorder.record(Kind.PURE, function, (list(items),), True, is_optional=True)
 
 
 def _is_among(function: Any, functions: Any) -> bool:
@@ -107,6 +129,8 @@ def _call_on_tensor(machine: Machine, tensor: Symbol, name: str, args: Args, kwa
     dims = (*args, *kwargs.values())
     if len(dims) > (name == "size") or not kwargs.keys() <= {"dim"}:
         raise Stop(f"it calls .{name} with unknown arguments")
+    if name in ("dim", "ndimension"):
+        return machine.recorder.rank(machine.recorder.encode(tensor))
     if name != "size":
         return machine.recorder.record(Kind.SIZE, name, (machine.recorder.encode(tensor),))
     shape = attribute(machine, tensor, "shape")

@@ -100,7 +100,8 @@ def _record_conv_block(machine: Machine, args: Args, kwargs: Kwargs) -> Symbol:
     if norm is not None:
         layers.require_stock(machine, norm)
         encoded["norm"] = Node(machine.reader.variable(norm), Kind.INPUT)
-    return recorder.record(Kind.OTHER, conv_block, recorder.encode(args), True, kwargs=encoded)
+    args = recorder.encode(args)
+    return recorder.record(Kind.OTHER, conv_block, args, True, kwargs=encoded, has_buffers=True)
 
 
 def _parts(machine: Machine, function: FunctionType, code: CodeType, arguments: int) -> Function:

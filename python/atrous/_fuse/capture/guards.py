@@ -70,10 +70,10 @@ class Guards:
         if key not in self._absent[id(keys)]:
             self._absent[id(keys)].append(key)
 
-    def decide(self, condition: str) -> bool:
-        """The truth of `condition`, which later calls must share."""
+    def decide(self, condition: str, *, compiled: bool = True) -> bool:
+        """The truth of `condition`, which later calls must share, and compiled ones if so asked."""
         truth = bool(self.evaluate(condition))
-        self.require(condition if truth else f"not ({condition})")
+        self.require(condition if truth else f"not ({condition})", _SAME if compiled else None)
         return truth
 
     def pin(self, expression: str, value: Any, compiled: str = _SAME) -> None:

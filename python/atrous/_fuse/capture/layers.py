@@ -9,6 +9,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from atrous._fuse.capture.attributes import attribute, is_modules_own
+from atrous._fuse.capture.axes import RECURRENT, RESIZES
 from atrous._fuse.capture.machine import TORCH_FOLDER, Args, Kwargs, Machine
 from atrous._fuse.capture.values import Bound, Stop, is_constant
 from atrous._fuse.graph import Kind, Node
@@ -18,11 +19,18 @@ from atrous._norm import NORM_TYPES
 
 # Hooks that only bring a weight up to date.
 _WEIGHT_HOOKS = (WeightNorm, SpectralNorm, BasePruningMethod)
-# PyTorch's layers that can be part of a block, or that `explain` counts.
+# PyTorch's layers that can be part of a block or a network, or that `explain` counts.
 _FOLLOWED = (
     *(nn.Conv1d, nn.ConvTranspose1d, nn.ReLU, nn.LeakyReLU, nn.ConstantPad1d),
     *(nn.Identity, nn.Sequential, nn.Dropout, nn.Dropout1d, nn.Dropout2d),
+    *(nn.GELU, nn.SiLU, nn.ELU, nn.PReLU, nn.Tanh, nn.Sigmoid, nn.GLU, nn.Softmax, nn.LogSoftmax),
+    *(nn.GroupNorm, nn.LayerNorm, nn.ReflectionPad1d, nn.ReplicationPad1d, nn.CircularPad1d),
 )
+# What is known of the shapes of the others' results.
+_SHAPES = {
+    **dict.fromkeys((nn.MaxPool1d, nn.AvgPool1d, nn.AdaptiveAvgPool1d, nn.Linear), RESIZES),
+    **dict.fromkeys((nn.LSTM, nn.GRU, nn.RNN), RECURRENT),
+}
 # Layers that a forward can make on the spot, as in `nn.ReLU()(x)` or `self.layers[1:]`.
 _STATELESS = (nn.ReLU, nn.LeakyReLU, nn.GELU, nn.Sigmoid, nn.Tanh, nn.Softmax, nn.LogSoftmax)
 _LISTS = (nn.ModuleList, nn.Sequential)
@@ -149,11 +157,15 @@ def _record_layer(
     is_norm = is_norm and not reader.has(reader.state(module), "_check_input_dim")
     if not is_norm:
         _require_stock_children(machine, module)
+    shape = _SHAPES.get(type(module)) if args else None
+    is_pure = shape is RESIZES and not has_hooks
     return recorder.record(
-        Kind.NORM if is_norm else Kind.OTHER,
+        Kind.NORM if is_norm else Kind.PURE if is_pure else Kind.OTHER,
         _node(machine, module),
         recorder.encode(args),
         is_norm,
         kwargs={key: recorder.encode(value) for key, value in kwargs.items()},
+        detail=shape,
+        has_buffers=shape is None,
         label=type(module).__name__,
     )

@@ -38,7 +38,7 @@ class Machine:
         self.paths = {id(module): path for path, module in root.named_modules()}
         self.guards = Guards(module=root, args=args, kwargs=kwargs)
         self.graph = Graph()
-        self.reader = Reader(self.guards, self.graph)
+        self.reader = Reader(self.guards, self.graph, _state_of(root))
         self.recorder = Recorder(self.guards, self.reader, self.graph, lambda: locate(frames))
         self._call = call
 
@@ -59,6 +59,12 @@ class Machine:
         if cls in CONTAINERS:
             return cls(map(self.plain, self.reader.contents(value)))
         raise Stop(f"it computes with a {cls.__name__}")
+
+
+def _state_of(root: nn.Module) -> set[int]:
+    """The ids of its parameters and buffers."""
+    registries = (vars(m)[name] for m in root.modules() for name in ("_parameters", "_buffers"))
+    return {id(tensor) for registry in registries for _, tensor in registry.items()}
 
 
 def locate(frames: list[Running]) -> Location | None:

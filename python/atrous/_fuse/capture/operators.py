@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from atrous._fuse.capture.attributes import attribute, special_method
+from atrous._fuse.capture.classify import is_pieces
 from atrous._fuse.capture.machine import Machine
 from atrous._fuse.capture.reader import ABSENT, CONTAINERS, DICTS
 from atrous._fuse.capture.recorder import unpack as unpack_at_run_time
@@ -21,7 +22,7 @@ from atrous._fuse.capture.values import (
     is_plain,
     same,
 )
-from atrous._fuse.graph import Kind
+from atrous._fuse.graph import Call, Kind
 
 _SINGLETONS = (type(None), type(...), bool, torch.dtype, torch.layout, torch.memory_format)
 _VIEWS = (KeysView, ValuesView, ItemsView)
@@ -157,7 +158,7 @@ def _are_one_tensor(machine: Machine, left: Any, right: Any) -> bool:
 
 def truth(machine: Machine, value: Any) -> bool:
     if type(value) is Symbol:
-        return machine.guards.decide(machine.recorder.probe(value))
+        return machine.recorder.truth(value)
     if is_plain(value) or is_local_iterator(machine, value):
         return bool(value)
     if type(value) in CONTAINERS:
@@ -176,6 +177,8 @@ def length(machine: Machine, value: Any) -> Any:
     if is_tensor_like(value) and value.is_tensor:
         return get_item(machine, attribute(machine, value, "shape"), 0)
     if type(value) is Symbol:
+        if (rank := machine.recorder.length_of_shape(value)) is not None:
+            return rank
         return machine.recorder.record(Kind.SIZE, len, (machine.recorder.encode(value),))
     if type(value) in CONTAINERS:
         return machine.reader.length(value)
@@ -186,7 +189,7 @@ def length(machine: Machine, value: Any) -> Any:
 
 def iterate(machine: Machine, value: Any) -> Iterator[Any]:
     if is_size(value):
-        count = machine.recorder.pin(length(machine, value))
+        count = machine.plain(length(machine, value))
         return iter([get_item(machine, value, index) for index in range(count)])
     if type(value) is Symbol:
         raise Stop("it loops over a tensor or a layer's results")
@@ -198,9 +201,13 @@ def iterate(machine: Machine, value: Any) -> Iterator[Any]:
 
 def unpack(machine: Machine, value: Any, count: int) -> tuple[Any, ...]:
     """`a, b = value`, which also says how many items a result has."""
-    if type(value) is not Symbol or (value.is_size and value.probe):
+    recorder = machine.recorder
+    if type(value) is not Symbol or (
+        value.is_size and (value.probe or recorder.length_of_shape(value) is not None)
+    ):
         return unpack_at_run_time(iterate(machine, value), count)
-    items = machine.recorder.record(Kind.PURE, unpack_at_run_time, (value.node, count))
+    kind, call = Kind.VIEW if is_pieces(value.node) else Kind.PURE, Call("unpack", {"count": count})
+    items = recorder.record(kind, unpack_at_run_time, (value.node, count), detail=call)
     return tuple(get_item(machine, value if value.is_size else items, i) for i in range(count))
 
 

@@ -37,7 +37,9 @@ _CODE = (FunctionType, BuiltinFunctionType, MethodDescriptorType, ModuleType, ty
 class Reader:
     """An object that it has read is *outer*. Any other was made by the forward, and is local."""
 
-    def __init__(self, guards: Guards, graph: Graph) -> None:
+    def __init__(self, guards: Guards, graph: Graph, state: set[int]) -> None:
+        """`state` has the ids of the module's parameters and buffers."""
+        self._state = state
         self._guards, self._graph, self._source = guards, graph, guards.source
         self._outer: dict[int, tuple[str, object]] = {}  # Holding each keeps its id taken.
         self._loaded: dict[str, Any] = {}
@@ -104,7 +106,8 @@ class Reader:
             reason = f"it gets a {type(value).__name__}, which is a tensor subclass"
             raise Stop(reason, "Use plain tensors.")
         self._graph.reads_statistics |= value.dim() == 1 and type(value) is not nn.Parameter
-        return Symbol(Node(name, Kind.INPUT), True, None if value is PLACEHOLDER else name)
+        node = Node(name, Kind.INPUT, is_state=id(value) in self._state)
+        return Symbol(node, True, None if value is PLACEHOLDER else name)
 
     def is_plain_tensor(self, expression: str) -> bool:
         return self._guards.decide(f"type({expression}) in {self._source.name(PLAIN_TYPES)}")

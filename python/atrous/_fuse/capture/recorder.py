@@ -4,24 +4,35 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
-from atrous._fuse.capture import lengths
+import torch
+
 from atrous._fuse.capture.classify import (
+    ARITHMETIC,
+    Meaning,
     call_name,
     classify,
     describe,
     is_idle_dropout,
+    is_pieces,
+    listed,
     returns_one_tensor,
 )
 from atrous._fuse.capture.guards import Guards
+from atrous._fuse.capture.integers import Integers
 from atrous._fuse.capture.reader import DICTS, Reader
+from atrous._fuse.capture.shapes import Shapes
+from atrous._fuse.capture.sizes import SHAPE, Length, Sizes, simplify, size_in
 from atrous._fuse.capture.values import Stop, Symbol, is_constant, is_numpy
-from atrous._fuse.graph import Graph, Kind, Location, Node, nodes_in
-from atrous._interception import operations_are_stock
+from atrous._fuse.graph import CONVOLUTIONS, Call, Graph, Kind, Location, Node, nodes_in
+from atrous._interception import operations_are_stock, other_steps_are_stock
 
 _MOST_NODES = 20_000
 _FUSED_STEPS = {Kind.NORM, Kind.ACTIVATION, Kind.PAD, Kind.TRIM, Kind.ADD}
-_TENSOR_KINDS = {
-    *(Kind.CONV, Kind.STOCK_CONV, Kind.NORM, Kind.ACTIVATION, Kind.PAD, Kind.TRIM, Kind.CONTIGUOUS)
+_TENSOR_KINDS = {*CONVOLUTIONS, Kind.NORM, Kind.ACTIVATION, Kind.PAD, Kind.TRIM, Kind.CONTIGUOUS}
+_OF_INTEGERS = (operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod, max, min)
+_OUT_OF_PLACE = {
+    getattr(operator, f"i{name}"): getattr(operator, name)
+    for name in ("add", "sub", "mul", "truediv")
 }
 
 
@@ -38,10 +49,9 @@ class Recorder:
     ) -> None:
         self._guards, self._reader, self._graph, self._locate = guards, reader, graph, locate
         self.module = ""  # The path of the module that is running.
-        self._lengths = lengths.Lengths(self._taps)
-        self._probes: dict[Node, str] = {}
-        # For a computed weight: a condition, and an expression that then has the weight's shape.
-        self.shape_probes: dict[Node, tuple[str, str]] = {}
+        self.sizes = Sizes(guards, self._record_size, self._note_decision)
+        self.integers = Integers(guards, graph, self.sizes)
+        self._shapes, self._probes = Shapes(self.sizes), self.sizes.probes
 
     def encode(self, value: Any, *, integers: bool = False) -> Any:
         """`value` with nodes for symbols. `integers` turns NumPy's into Python's."""
@@ -96,6 +106,12 @@ class Recorder:
             self._probes[node] = self._guards.source.render_call(node, self._probes.__getitem__)
         return Symbol(node, is_tensor, self._probes.get(node))
 
+    def _record_size(self, function: Any, args: tuple[Any, ...]) -> Node:
+        return self.record(Kind.SIZE, function, args).node
+
+    def _symbol(self, size: Node | int) -> Any:
+        return Symbol(size, False, self._probes.get(size)) if isinstance(size, Node) else size
+
     def call(self, target: Any, values: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         """Records a call of one of PyTorch's functions or methods, or an operator on a tensor."""
         keywords = dict(keywords)
@@ -103,19 +119,23 @@ class Recorder:
             raise Stop("it passes `out`, which can reshape a tensor")
         if not values and "input" in keywords:
             values = (keywords.pop("input"),)
+        if target in _OUT_OF_PLACE and _is_number(values[0]):  # As in `total = 0; total += x`.
+            target = _OUT_OF_PLACE[target]
         is_operator = getattr(target, "__module__", None) == "_operator"
         integers = not is_operator or target is operator.getitem
         args = self.encode(values, integers=integers)
         kwargs = {key: self.encode(value, integers=True) for key, value in keywords.items()}
-        on_tensor = bool(values) and type(values[0]) is Symbol and values[0].is_tensor
         if is_idle_dropout(target, args, kwargs):
             return values[0]
-        if target is operator.getitem:
-            args = (args[0], self._lengths.relative_index(*args))
-        meaning, name = classify(target, args, kwargs), call_name(target)
+        on_tensor = bool(values) and _is_tensor(values[0])
+        target, args, kwargs = self._with_plain_sizes(target, args, kwargs, on_tensor)
+        meaning, name = self._classify(target, args, kwargs), call_name(target)
         self._graph.reads_statistics |= meaning.kind is Kind.NORM
         if is_operator:  # Comparing a tensor with something else gives a Boolean.
             is_tensor = on_tensor and name not in ("eq", "ne", "setitem")
+            is_arithmetic = isinstance(meaning.detail, Call) and meaning.detail.name in ARITHMETIC
+            is_tensor |= is_arithmetic and _is_number(values[0]) and _is_tensor(values[1])
+            is_tensor |= meaning.kind is Kind.VIEW and is_pieces(args[0])
         else:
             is_tensor = returns_one_tensor(name) and "as_tuple" not in kwargs
         result = self.record(
@@ -134,48 +154,126 @@ class Recorder:
             return values[0]
         return result
 
+    def _classify(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Meaning:
+        meaning = classify(target, args, kwargs)
+        if meaning.kind in (Kind.STEP, Kind.VIEW, Kind.PURE):
+            # torch.compile gets these calls as they are, patched or not.
+            are_stock = f"{self._guards.source.name(other_steps_are_stock)}()"
+            if not self._guards.decide(are_stock, compiled=False):
+                return Meaning(Kind.OTHER)
+        return meaning
+
+    def _with_plain_sizes(
+        self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_tensor: bool
+    ) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+        """The same call, spelled with constants or sizes where that is possible."""
+        name = call_name(target)
+        if name in ("view", "reshape") and on_tensor and not kwargs:
+            shape = listed(args[1:])
+            if len(shape) == 1 and _is_shape(shape[0]):
+                shape = self._sizes_of(shape[0]) or ()
+            if shape and self._shapes.has_shape(args[0], shape):
+                return operator.getitem, (args[0], (..., slice(None))), {}
+        elif target is operator.getitem:
+            args = (args[0], self._shapes.relative_index(args[0], self._plain_index(args[1])))
+        elif name == "pad" and len(args) > 1 and type(args[1]) in (tuple, list):
+            args = (args[0], tuple(map(self.integers.index, args[1])), *args[2:])
+            if args[2:3] == ("reflect",) and len(args[1]) == 2:
+                self._forget_tests_for_shortness(args[0], args[1])
+        elif isinstance(groups := kwargs.get("groups"), Node) and groups in self._probes:
+            is_size = groups.kind is Kind.SIZE  # Such as the input's channels.
+            kwargs = kwargs | {"groups": self.pin(self._symbol(groups)) if is_size else groups}
+        return target, args, kwargs
+
+    def _forget_tests_for_shortness(self, tensor: Node, sides: tuple[Any, ...]) -> None:
+        """Reflection fails on a short tensor, so a test for one doesn't limit the graph further."""
+        decisions = self._graph.decisions
+        if not (decisions and decisions[-1][0].target is operator.le):
+            return
+        length, limit = map(size_in, decisions[-1][0].args)
+        is_wider = type(limit) is int and any(type(n) is int and n >= limit for n in sides)
+        if is_wider and length == self._shapes.size(tensor, -1):
+            decisions.pop()
+
+    def _plain_index(self, index: Any) -> Any:
+        if type(index) is tuple:
+            return tuple(map(self._plain_index, index))
+        if type(index) is slice:
+            return slice(*map(self.integers.index, (index.start, index.stop, index.step)))
+        return index
+
     def operate(self, function: Callable[..., Any], operands: tuple[Any, ...]) -> Any:
         """Records a pure function of sizes, or an operator on a tensor."""
         args = self.encode(operands)
         if any(node.kind is not Kind.SIZE for node in nodes_in(args)):
             return self.call(function, operands, {})
-        if function is operator.getitem and getattr(args[0], "detail", None) is lengths.SHAPE:
-            return self._size(args[0].source, args[1])
-        outcome = lengths.combine(function, args)
-        if isinstance(outcome, int):
-            return outcome
-        return self.record(Kind.SIZE, function, args, detail=outcome)
+        if function is operator.getitem and _is_shape(args[0]) and type(args[1]) is int:
+            return self._symbol(self.sizes.node(self._shapes.size(args[0].source, args[1])))
+        outcome = simplify(function, *map(size_in, args)) if len(args) == 2 else None
+        if outcome is not None:
+            return self._symbol(self.sizes.node(outcome))
+        result = self.record(Kind.SIZE, function, tuple(map(self._worked_out, args)))
+        is_integer = None not in map(size_in, args) and function in _OF_INTEGERS
+        result.node.detail = Length(result.node) if is_integer else None
+        return result
 
-    def shape(self, tensor: Node) -> Symbol:
-        return self.record(Kind.SIZE, getattr, (tensor, "shape"), detail=lengths.SHAPE)
+    def shape(self, tensor: Node) -> Any:
+        return self._symbol(self.sizes.shape(tensor))
 
-    def _size(self, tensor: Node, index: Any) -> Symbol:
-        length = self._lengths.of(tensor, index)
-        shape = self.shape(length.tensor if length else tensor)
-        size = self.record(Kind.SIZE, operator.getitem, (shape.node, index), detail=length)
-        if length is None or length.offset == 0:
-            return size
-        return self.record(Kind.SIZE, operator.add, (size.node, length.offset), detail=length)
+    def rank(self, tensor: Node) -> Any:
+        rank = None if tensor.kind is Kind.INPUT else self._shapes.rank(tensor)
+        return self.record(Kind.SIZE, "dim", (tensor,)) if rank is None else rank
 
-    def _taps(self, weight: Node) -> int | None:
-        probe = self._probes.get(weight)
-        if weight in self.shape_probes and self._guards.decide(self.shape_probes[weight][0]):
-            probe = self.shape_probes[weight][1]
-        return None if probe is None else int(self._reader.load(f"int({probe}.shape[2])"))
+    def length_of_shape(self, shape: Symbol) -> int | None:
+        """None unless it is a shape, of a tensor whose rank is known."""
+        return self._shapes.rank(shape.node.source) if _is_shape(shape.node) else None
 
-    def probe(self, symbol: Symbol) -> str:
+    def _sizes_of(self, shape: Node) -> tuple[Node | int, ...] | None:
+        if (rank := self._shapes.rank(shape.source)) is None:
+            return None
+        return tuple(self.sizes.node(self._shapes.size(shape.source, i)) for i in range(rank))
+
+    def _worked_out(self, value: Any) -> Any:
+        """A result's shape from its sizes, if they are known without the result."""
+        sizes = self._sizes_of(value) if _is_shape(value) and value not in self._probes else None
+        return value if sizes is None else self._record_size(torch.Size, (sizes,))
+
+    def truth(self, symbol: Symbol) -> bool:
+        known = None if symbol.is_size else self.integers.truth(self.encode(symbol))
+        if isinstance(known, int | float):
+            return bool(known)
+        return self._guards.decide(self._probe(symbol if known is None else self._symbol(known)))
+
+    def _probe(self, symbol: Symbol) -> str:
         """An expression for a size that decides what the forward does next."""
         if not symbol.is_size:
             raise Stop("it branches on the values in a tensor, or turns them into Python's")
-        if symbol.probe is None:
+        node = self._worked_out(self.encode(symbol))
+        if node not in self._probes:
             raise Stop("it branches on a shape or type that isn't known before it runs")
-        return symbol.probe
+        self._note_decision(node)
+        return self._probes[node]
+
+    def _note_decision(self, size: Node) -> None:
+        self._graph.decisions.append((size, self._locate()))
 
     def pin(self, symbol: Symbol) -> Any:
         """A size's value, which later calls must share."""
-        expression = self.probe(symbol)
+        expression = self._probe(symbol)
         value = self._guards.evaluate(expression)
         if not is_constant(value):
             raise Stop("it needs the value of a symbolic size")
         self._guards.pin(self._guards.read(expression), value)
         return value
+
+
+def _is_tensor(value: Any) -> bool:
+    return type(value) is Symbol and value.is_tensor
+
+
+def _is_number(value: Any) -> bool:
+    return type(value) in (int, float)
+
+
+def _is_shape(value: Any) -> bool:
+    return isinstance(value, Node) and value.detail is SHAPE

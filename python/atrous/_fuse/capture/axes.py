@@ -1,0 +1,123 @@
+"""Says where each axis of a call's result comes from, for the calls that rearrange or resize."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from atrous._fuse.capture.classify import listed
+from atrous._fuse.capture.sizes import Size, size_in
+from atrous._fuse.graph import Call, Node
+
+
+class Fixed(NamedTuple):
+    size: Size
+
+
+# The source's axis, counted from the end, or a size of its own, or None if it isn't known.
+Axis = int | Fixed | None
+# From the source's axes to the result's. It gives None for arguments that it doesn't know.
+Arrange = Callable[[list[Any]], list[Axis] | None]
+
+# The details of layers that are recorded whole, and change only the last axis.
+RESIZES = Call("resize", {})
+RECURRENT = Call("recurrent", {})  # The first of its results does.
+
+
+def axes_of(node: Node) -> tuple[Node, Arrange] | None:
+    """The tensor that `node` is made from, and how."""
+    name, options = node.call
+    if not node.args:
+        return None
+    source, rest = node.source, listed(node.args[1:])
+    if name == "piece" or (name == "getitem" and options.get("index") == 0):
+        return _of_an_item(source)
+    if name == "cat" and isinstance(source, list | tuple) and source and type(source[0]) is Node:
+        # An empty tensor of one axis can be joined with any other.
+        axis = (*rest, node.kwargs.get("dim", 0))[0]
+        return source[0], lambda axes: _replace(axes, (axis,), None) if len(axes) > 1 else None
+    rules: dict[str, Arrange] = {
+        "resize": lambda axes: [*axes[:-1], None],
+        "pad": lambda axes: _pad(axes, options["pad"]),
+        "transpose": lambda axes: _swap(axes, options["dim0"], options["dim1"]),
+        "permute": lambda axes: [axes[i] for i in rest] if _are_integers(*rest) else None,
+        "unsqueeze": lambda axes: _unsqueeze(axes, options["dim"]),
+        "getitem": lambda axes: _index(axes, options["index"]),
+        "channels": lambda axes: _replace(axes, (1,), None),
+        "glu": lambda axes: _replace(axes, (options["dim"],), None),
+        **dict.fromkeys(("mean", "var"), lambda axes: _reduce(axes, options)),
+        **dict.fromkeys(("view", "reshape"), lambda axes: _resize(rest, [None] * len(rest))),
+        "expand": lambda axes: _resize(rest, [None] * (len(rest) - len(axes)) + axes),
+    }
+    is_bound = bool(options) or name == "resize" or not node.kwargs
+    return (source, rules[name]) if name in rules and is_bound and type(source) is Node else None
+
+
+def _of_an_item(items: Any) -> tuple[Node, Arrange] | None:
+    while isinstance(items, Node) and items.call.name == "unpack":
+        items = items.source
+    name, options = items.call if isinstance(items, Node) else ("", {})
+    if name in ("chunk", "split") and options:
+        return items.source, lambda axes: _replace(axes, (options["dim"],), None)
+    return (items.source, lambda axes: [*axes[:-1], None]) if name == RECURRENT.name else None
+
+
+def _are_integers(*values: Any) -> bool:
+    return all(type(value) is int for value in values)
+
+
+def _replace(axes: list[Any], indices: tuple[Any, ...], axis: Axis) -> list[Axis] | None:
+    if not _are_integers(*indices):
+        return None
+    for index in indices:
+        axes[index] = axis
+    return axes
+
+
+def _pad(axes: list[Any], sides: Any) -> list[Axis] | None:
+    if not isinstance(sides, tuple | list):
+        return None
+    return _replace(axes, tuple(range(-(len(sides) // 2), 0)), None)
+
+
+def _swap(axes: list[Any], first: Any, second: Any) -> list[Axis] | None:
+    if not _are_integers(first, second):
+        return None
+    axes[first], axes[second] = axes[second], axes[first]
+    return axes
+
+
+def _unsqueeze(axes: list[Any], index: Any) -> list[Axis] | None:
+    if not _are_integers(index):
+        return None
+    axes.insert(index % (len(axes) + 1), Fixed(1))
+    return axes
+
+
+def _reduce(axes: list[Any], options: dict[str, Any]) -> list[Axis] | None:
+    indices = listed((options["dim"],))
+    return _replace(axes, indices, Fixed(1)) if indices and options["keepdim"] is True else None
+
+
+def _resize(sizes: tuple[Any, ...], unless_given: list[Any]) -> list[Axis] | None:
+    """A size that varies might be -1, so only constants count."""
+    known = [size_in(size) for size in sizes]
+    if not sizes or len(sizes) != len(unless_given) or (len(sizes) == 1 and known[0] is None):
+        return None
+    return [
+        default if size == -1 else Fixed(size) if type(size) is int else None
+        for size, default in zip(known, unless_given, strict=True)
+    ]
+
+
+def _index(axes: list[Any], index: Any) -> list[Axis] | None:
+    items = list(index) if type(index) is tuple else [index]
+    if not all(item is None or item is ... or type(item) is slice for item in items):
+        return None
+    skipped = [slice(None)] * (len(axes) - sum(type(item) is slice for item in items))
+    gap = items.index(...) if ... in items else len(items)
+    items[gap : gap + 1] = skipped
+    remaining = iter(axes)
+    sources = [None if item is None else next(remaining, None) for item in items]
+    return [
+        Fixed(1) if item is None else source if item == slice(None) else None
+        for item, source in zip(items, sources, strict=True)
+    ]

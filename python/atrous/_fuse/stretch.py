@@ -1,0 +1,71 @@
+"""What a network is built from: a run of operations, and what is known of its real operands."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from atrous._fuse.graph import Kind, Node, nodes_in
+from atrous._fuse.operations import Operation
+from atrous._fuse.steps import has_rows_in_order
+
+
+class Stretch:
+    """Its operands from elsewhere come in four lists, in the order that a call passes them."""
+
+    def __init__(
+        self, operations: list[Operation], varying: set[Node], outputs: list[Node]
+    ) -> None:
+        self.operations, self.outputs = operations, outputs
+        made = {operation.node for operation in operations}
+        operands = _unique([x for op in operations for x in op.tensors if x not in made])
+        options = _unique([node for op in operations for node in nodes_in(op.options)])
+        self.signals = [x for x in operands if x in varying]
+        # Those that arithmetic broadcasts come first: only we know what their shapes mean.
+        factors = [x for x in operands if x not in varying]
+        self.factor_count = len(factors)
+        self.parameters = _unique([*factors, *(n for n in options if n.kind is not Kind.SIZE)])
+        self.sizes = [node for node in options if node.kind is Kind.SIZE]
+        self.norms = [operation.norm for operation in operations if operation.norm is not None]
+
+
+def _unique(nodes: list[Node]) -> list[Node]:
+    return list(dict.fromkeys(nodes))
+
+
+class Operand(NamedTuple):
+    """All that a network may assume of a signal, which leaves its batch and length open."""
+
+    dtype: torch.dtype
+    device: torch.device
+    has_batch: bool | None  # False if it broadcasts over the batch, and None if it doesn't fit.
+    channels: int
+    same_length_as: int | None  # The first signal of its length, or None for one position.
+    has_rows: bool  # Whether PyTorch would give a contiguous result for it.
+
+
+def describe(signals: Sequence[Tensor]) -> tuple[tuple[Any, ...], ...]:
+    """Each one's `Operand`, as a plain tuple, which is quicker to make."""
+    if len(signals) == 1 and len(shape := (x := signals[0]).shape) == 3:
+        length = None if shape[2] == 1 else 0
+        return ((x.dtype, x.device, True, shape[1], length, has_rows_in_order(x)),)
+    shapes = [(1, 1, *x.shape)[-2:] for x in signals]
+    batch, lengths = batch_of(signals), [length for _, length in shapes]
+    return tuple(
+        (
+            *(x.dtype, x.device, _has_batch(x, batch), channels),
+            *(None if length == 1 else lengths.index(length), has_rows_in_order(x)),
+        )
+        for x, (channels, length) in zip(signals, shapes, strict=True)
+    )
+
+
+def batch_of(signals: Sequence[Tensor]) -> int:
+    return max((x.shape[0] for x in signals if x.dim() == 3), default=0)
+
+
+def _has_batch(x: Tensor, batch: int) -> bool | None:
+    if x.dim() != 3:
+        return False if x.dim() < 3 else None
+    return True if x.shape[0] == batch else False if x.shape[0] == 1 else None
