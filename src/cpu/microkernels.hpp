@@ -128,11 +128,22 @@ struct Transposition {
   std::int64_t target_stride;
 };
 
+/// A node of the tree that fourier_kernels.hpp describes.
+struct FourierNode {
+  struct Factor {
+    float real;
+    float imaginary;
+  };
+  Factor root;
+  /// Of the rounded root. Its conjugate would make every result a little too small.
+  Factor reciprocal;
+};
+
 /// The discrete Fourier transform of `length` vectors, lane by lane, at the odd multiples of
 /// pi / length. Of these frequencies, half are the conjugates of the others, and are left out.
 struct Fourier {
   std::int64_t length;  ///< A power of two, from `min_fourier_length` to `max_fourier_length`.
-  const float* roots;
+  const FourierNode* tree;
   std::int64_t value_stride;
   std::int64_t frequency_stride;
 };
@@ -157,6 +168,7 @@ struct SpectralTile {
   std::int64_t segments;  ///< The kernel takes no more than its register tile holds, of these two.
   std::int64_t output_groups;
   const float* upcoming;  ///< A vector for each channel is prefetched from here.
+  bool accumulate;
 };
 
 /// A NaN is the most of all.

@@ -21,23 +21,26 @@ constexpr float least_gain = 0x1p-24F;
 constexpr float least_input = 0x1p-100F;  // A transform of smaller ones may underflow.
 
 constexpr int64_t max_prefetched_values = 1 << 17;  // More would push the spectra out of L2.
+constexpr int64_t panel_channels = 64;              // Longer runs of additions would lose accuracy.
 constexpr int64_t filter_task_channels = 64;
 constexpr int64_t filter_chunk_floats = 256;
 
-/// The cosine and sine at each node of the tree that fourier_kernels.hpp describes.
-const float* fourier_roots() {
-  static const auto roots = [] {
-    constexpr int64_t nodes = max_fourier_length / 2;
-    std::array<double, nodes> angles{0, std::numbers::pi / 4};
-    std::array<float, 2 * nodes> table{};
-    for (int64_t node = 1; node < nodes; ++node) {
+const FourierNode* fourier_tree() {
+  static const auto tree = [] {
+    constexpr int64_t count = max_fourier_length / 2;
+    std::array<double, count> angles{0, std::numbers::pi / 4};
+    std::array<FourierNode, count> nodes{};
+    for (int64_t node = 1; node < count; ++node) {
       if (node > 1) angles[node] = (angles[node / 2] + (node % 2 == 0 ? 0 : std::numbers::pi)) / 2;
-      table[2 * node] = static_cast<float>(std::cos(angles[node]));
-      table[2 * node + 1] = static_cast<float>(std::sin(angles[node]));
+      const auto real = static_cast<float>(std::cos(angles[node]));
+      const auto imaginary = static_cast<float>(std::sin(angles[node]));
+      const double square = double{real} * real + double{imaginary} * imaginary;
+      nodes[node] = {{real, imaginary},
+                     {static_cast<float>(real / square), static_cast<float>(-imaginary / square)}};
     }
-    return table;
+    return nodes;
   }();
-  return roots.data();
+  return tree.data();
 }
 
 }  // namespace
@@ -58,12 +61,21 @@ class SpectralForm::Task {
   std::bitset<max_task_tiles> run(const Epilogue& epilogue);
 
  private:
+  /// The weights that stay in L1 while all segments pass.
+  struct Panel {
+    int64_t frequency;
+    int64_t group;
+    int64_t channel;
+  };
+
   [[nodiscard]] int64_t hops_in(Tile tile) const { return ceil_div(tile.size(), form_.hop_); }
   void add_up_gains();
   [[nodiscard]] bool transform_input(Tile tile, int64_t first_segment);
   [[nodiscard]] bool is_accurate(Range positions) const;
   void queue_prefetches(const Epilogue& epilogue);
-  void multiply(int64_t frequency, int64_t group);
+  [[nodiscard]] Panel after(Panel panel) const;
+  [[nodiscard]] const float* weights_of(Panel panel) const;
+  void multiply(Panel panel);
   void transform_back(int64_t tile_index, int64_t first_segment, const Epilogue& epilogue);
 
   const SpectralForm& form_;
@@ -104,7 +116,7 @@ SpectralForm::Task::Task(const SpectralForm& form, const Filters& filters, Range
   row_stride_ = padded_stride(hops_in(form.tiles_.largest()) * form.hop_ + job_.input.span());
   const int64_t segment_floats =
       std::max(input_parts * round_up(channels, lanes), complex_parts * groups_.size * lanes);
-  fourier_ = {length, fourier_roots(), job_.input.dilation * lanes,
+  fourier_ = {length, fourier_tree(), job_.input.dilation * lanes,
               padded_stride(segments_ * segment_floats)};
 
   const int64_t spectra = (length / 2 + 1) * fourier_.frequency_stride;
@@ -129,11 +141,7 @@ std::bitset<max_task_tiles> SpectralForm::Task::run(const Epilogue& epilogue) {
       [&](int64_t i, Tile tile, int64_t segment) { undone[i] = !transform_input(tile, segment); });
   if (std::cmp_equal(undone.count(), tiles_.size)) return undone;
   queue_prefetches(epilogue);
-  for (int64_t frequency = 0; frequency < fourier_.length / 2; ++frequency) {
-    for (int64_t group = 0; group < groups_.size; group += micro_.spectral_tile_groups) {
-      multiply(frequency, group);
-    }
-  }
+  for (Panel panel{}; panel.frequency < fourier_.length / 2; panel = after(panel)) multiply(panel);
   for_each_tile([&](int64_t i, Tile /*tile*/, int64_t segment) {
     if (!undone[i]) transform_back(tiles_.first + i, segment, epilogue);
   });
@@ -191,38 +199,49 @@ void SpectralForm::Task::queue_prefetches(const Epilogue& epilogue) {
   if (tiles_.end() < form_.tiles_.count()) {
     job_.input.prefetch(form_.tiles_[tiles_.end()], {0, job_.shape.in_channels}, prefetcher_);
   }
-  prefetcher_.spread_over(fourier_.length / 2 *
+  prefetcher_.spread_over(fourier_.length / 2 * ceil_div(job_.shape.in_channels, panel_channels) *
                           ceil_div(groups_.size, micro_.spectral_tile_groups) *
                           ceil_div(segments_, micro_.spectral_tile_segments));
 }
 
-void SpectralForm::Task::multiply(int64_t frequency, int64_t group) {
+SpectralForm::Task::Panel SpectralForm::Task::after(Panel panel) const {
+  const auto [frequency, group, channel] = panel;
+  if (channel + panel_channels < job_.shape.in_channels)
+    return {frequency, group, channel + panel_channels};
+  if (group + micro_.spectral_tile_groups < groups_.size)
+    return {frequency, group + micro_.spectral_tile_groups, 0};
+  return {frequency + 1, 0, 0};
+}
+
+const float* SpectralForm::Task::weights_of(Panel panel) const {
+  return filters_.spectra + (groups_.first + panel.group) * form_.filter_group_stride_ +
+         panel.frequency * form_.filter_frequency_stride_ +
+         panel.channel * complex_parts * micro_.lanes;
+}
+
+void SpectralForm::Task::multiply(Panel panel) {
   const int64_t lanes = micro_.lanes;
-  const int64_t channels = job_.shape.in_channels;
-  const auto weights_at = [&](int64_t frequency, int64_t group) {
-    return filters_.spectra + (groups_.first + group) * form_.filter_group_stride_ +
-           frequency * form_.filter_frequency_stride_;
-  };
-  float* const sums = spectra_ + frequency * fourier_.frequency_stride;
-  SpectralTile tile{.input = sums + fourier_.frequency_stride,
-                    .input_group_stride = segments_ * input_parts * lanes,
-                    .weights = weights_at(frequency, group),
-                    .weight_group_stride = form_.filter_group_stride_,
-                    .sums = sums + group * segments_ * complex_parts * lanes,
-                    .sums_group_stride = segments_ * complex_parts * lanes,
-                    .channels = channels,
-                    .segments = segments_,
-                    .output_groups = groups_.size - group,
-                    .upcoming = nullptr};
-  // Each register tile fetches half of a group of the next call's weights.
-  const bool is_last = tile.output_groups <= micro_.spectral_tile_groups;
-  const int64_t next_frequency = is_last ? (frequency + 1) % (fourier_.length / 2) : frequency;
-  const int64_t next_group = is_last ? 0 : group + micro_.spectral_tile_groups;
-  const int64_t halves = 2 * std::min(micro_.spectral_tile_groups, groups_.size - next_group);
+  float* const sums = spectra_ + panel.frequency * fourier_.frequency_stride;
+  SpectralTile tile{
+      .input = sums + fourier_.frequency_stride + panel.channel * segments_ * input_parts,
+      .input_group_stride = segments_ * input_parts * lanes,
+      .weights = weights_of(panel),
+      .weight_group_stride = form_.filter_group_stride_,
+      .sums = sums + panel.group * segments_ * complex_parts * lanes,
+      .sums_group_stride = segments_ * complex_parts * lanes,
+      .channels = std::min(panel_channels, job_.shape.in_channels - panel.channel),
+      .segments = segments_,
+      .output_groups = groups_.size - panel.group,
+      .upcoming = nullptr,
+      .accumulate = panel.channel > 0};
+  // Each register tile fetches half of a group of the next panel.
+  const Panel next = after(panel);
+  const int64_t next_groups = std::min(micro_.spectral_tile_groups, groups_.size - next.group);
+  const int64_t halves = next.frequency < fourier_.length / 2 ? 2 * next_groups : 0;
   const int64_t step = micro_.spectral_tile_segments;
   for (int64_t half = 0;; ++half) {
-    tile.upcoming = half < halves ? weights_at(next_frequency, next_group + half / 2) +
-                                        half % 2 * channels * lanes
+    tile.upcoming = half < halves ? weights_of({next.frequency, next.group + half / 2,
+                                                next.channel + half % 2 * tile.channels / 2})
                                   : tile.weights;
     prefetcher_.advance();
     micro_.spectral_tile(tile);
@@ -288,7 +307,7 @@ void SpectralForm::transform_filters(Array weight, const Filters& filters, int64
   float* const vectors = rows + row_floats;
   if (outputs.size < lanes) std::fill_n(rows, row_floats, 0.0F);
 
-  const Fourier fourier{plan_.length, fourier_roots(), transposed ? -lanes : lanes,
+  const Fourier fourier{plan_.length, fourier_tree(), transposed ? -lanes : lanes,
                         filter_frequency_stride_};
   for (int64_t first = channels.first; first < channels.end(); first += chunk_size) {
     const int64_t count = std::min(chunk_size, channels.end() - first);

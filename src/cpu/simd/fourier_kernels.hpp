@@ -8,7 +8,8 @@
 // N real values are a polynomial modulo z^N + 1. With value n + N/2 as the imaginary part of value
 // n, that is a complex one modulo z^(N/2) - i. A butterfly splits a polynomial modulo z^2m - r^2
 // into its remainders modulo z^m - r and z^m + r, until only constants are left. The splits form a
-// binary tree, whose node j has the children 2j and 2j + 1, and its r in roots[2j] and [2j + 1].
+// binary tree, whose node j has the children 2j and 2j + 1, and r as its root. The way back doubles
+// the values at each level.
 namespace atrous::cpu::ATROUS_ISA {
 
 struct Complex {
@@ -16,42 +17,43 @@ struct Complex {
   Floats imaginary;
 };
 
-inline void split(Complex& low, Complex& high, const float* root) {
-  const Floats cosine = broadcast(root[0]);
-  const Floats sine = broadcast(root[1]);
-  const Floats real = multiply_add(high.real, cosine, -(high.imaginary * sine));
-  const Floats imaginary = multiply_add(high.real, sine, high.imaginary * cosine);
-  high = {low.real - real, low.imaginary - imaginary};
-  low = {low.real + real, low.imaginary + imaginary};
+inline Complex times(Complex value, FourierNode::Factor factor) {
+  const Floats real = broadcast(factor.real);
+  const Floats imaginary = broadcast(factor.imaginary);
+  return {multiply_add(value.real, real, -(value.imaginary * imaginary)),
+          multiply_add(value.real, imaginary, value.imaginary * real)};
 }
 
-/// Undoes `split`, but for a factor of 2.
-inline void join(Complex& low, Complex& high, const float* root) {
-  const Floats cosine = broadcast(root[0]);
-  const Floats sine = broadcast(root[1]);
-  const Floats real = low.real - high.real;
-  const Floats imaginary = low.imaginary - high.imaginary;
+/// Replaces them by their sum and their difference.
+inline void mix(Complex& low, Complex& high) {
+  const Complex difference{low.real - high.real, low.imaginary - high.imaginary};
   low = {low.real + high.real, low.imaginary + high.imaginary};
-  high = {multiply_add(real, cosine, imaginary * sine),
-          multiply_add(imaginary, cosine, -(real * sine))};
+  high = difference;
 }
 
 enum class Direction : std::uint8_t { forward, back };
 
 /// The subtree at `node`, on values in registers.
 template <Direction direction, int count>
-inline void butterflies(Complex* values, const float* roots, int64_t node) {
+inline void butterflies(Complex* values, const FourierNode* tree, int64_t node) {
   if constexpr (count > 1) {
     constexpr int half = count / 2;
+    const FourierNode& here = tree[node];
     if constexpr (direction == Direction::forward) {
 #pragma GCC unroll 4
-      for (int i = 0; i < half; ++i) split(values[i], values[half + i], roots + 2 * node);
+      for (int i = 0; i < half; ++i) {
+        values[half + i] = times(values[half + i], here.root);
+        mix(values[i], values[half + i]);
+      }
     }
-    butterflies<direction, half>(values, roots, 2 * node);
-    butterflies<direction, half>(values + half, roots, 2 * node + 1);
+    butterflies<direction, half>(values, tree, 2 * node);
+    butterflies<direction, half>(values + half, tree, 2 * node + 1);
     if constexpr (direction == Direction::back) {
 #pragma GCC unroll 4
-      for (int i = 0; i < half; ++i) join(values[i], values[half + i], roots + 2 * node);
+      for (int i = 0; i < half; ++i) {
+        mix(values[i], values[half + i]);
+        values[half + i] = times(values[half + i], here.reciprocal);
+      }
     }
   }
 }
@@ -67,8 +69,8 @@ struct Sequence {
 
 /// The subtrees of `radix` leaves below the tree's level of `nodes` nodes, over `count` values.
 template <Direction direction, int radix>
-[[gnu::flatten, gnu::noinline]] void run_levels(const float* roots, int64_t count, int64_t nodes,
-                                                const Sequence<const float>& from,
+[[gnu::flatten, gnu::noinline]] void run_levels(const FourierNode* tree, int64_t count,
+                                                int64_t nodes, const Sequence<const float>& from,
                                                 const Sequence<float>& to) {
   const Sequence<const float> source = from;
   const Sequence<float> target = to;
@@ -82,7 +84,7 @@ template <Direction direction, int radix>
         if (i > 0) read += spacing * source.stride;
         values[i] = {load(read), load(read + source.to_imaginary)};
       }
-      butterflies<direction, radix>(values, roots, nodes + node);
+      butterflies<direction, radix>(values, tree, nodes + node);
       float* write = target.data + first * target.stride;
 #pragma GCC unroll 8
       for (int i = 0; i < radix; ++i) {
@@ -109,7 +111,7 @@ inline void transform(const Fourier& fourier, Sequence<const float> source,
     const int64_t nodes = direction == Direction::forward ? count / left : left / radix;
     left /= radix;
     const auto run = radix == 4 ? run_levels<direction, 4> : run_levels<direction, 8>;
-    run(fourier.roots, count, nodes, source, left == 1 ? target : midway);
+    run(fourier.tree, count, nodes, source, left == 1 ? target : midway);
     source = {between, midway.stride, midway.to_imaginary};
   }
 }

@@ -44,14 +44,19 @@ template <int segments, int groups>
       }
     }
   }
+  const bool accumulate = tile.accumulate;
 #pragma GCC unroll 2
   for (int g = 0; g < groups; ++g) {
     float* const target = tile.sums + g * tile.sums_group_stride;
 #pragma GCC unroll 4
     for (int s = 0; s < segments; ++s) {
       const auto [ac, bd, mixed] = sums[s][g];
-      store(target + s * complex_parts * lanes, ac + bd);
-      store(target + s * complex_parts * lanes + lanes, mixed + (bd - ac));
+      const Floats parts[complex_parts] = {ac + bd, mixed + (bd - ac)};
+#pragma GCC unroll 2
+      for (int part = 0; part < complex_parts; ++part) {
+        float* const place = target + (s * complex_parts + part) * lanes;
+        store(place, accumulate ? load(place) + parts[part] : parts[part]);
+      }
     }
   }
 }
