@@ -44,15 +44,11 @@ def matches(case: Case, patterns: list[Pattern]) -> bool:
 
 def select(arguments: argparse.Namespace) -> list[Case]:
     every = (
-        Case(model, mode, batch, dtype, arguments.device)
+        Case(model, mode, batch, dtype, arguments.device, search=not arguments.no_search)
         for mode, batch, dtype, model in itertools.product(MODES, BATCHES, TYPES, MODELS)
     )
     return [
-        replace(
-            case,
-            compiled=matches(case, arguments.compile),
-            search=matches(case, arguments.search),
-        )
+        replace(case, compiled=matches(case, arguments.compile))
         for case in every
         if matches(case, arguments.cases)
     ]
@@ -120,10 +116,10 @@ def parse_arguments() -> argparse.Namespace:
     for option, default, text in (
         ("--cases", "all", "the cases to run"),
         ("--compile", "inference:fp32,fp16", "those in which torch.compile is a peer"),
-        ("--search", "all", "those in which cuDNN searches for its best algorithms"),
     ):
         text = f"{text}; default: {default}"
         add(option, nargs="*", type=pattern, default=[pattern(default)], metavar="P", help=text)
+    add("--no-search", action="store_true", help="leave cudnn.benchmark off, which is quicker")
     add("--device", choices=("cpu", "cuda"), default=default_device, help="the CPU's are smaller")
     add(
         "--jobs", type=int, metavar="N", help="processes that compile; default: a GPU's, one a core"
@@ -149,14 +145,15 @@ def main() -> None:
     arguments = parse_arguments()
     cases = select(arguments)
     jobs, seconds = min(arguments.jobs, len(cases)), arguments.seconds
-    report = {"version": FORMAT_VERSION, **environment(arguments.device)}
+    report = {"version": FORMAT_VERSION, "search": not arguments.no_search}
+    report |= environment(arguments.device)
     print("{device}; PyTorch {torch}".format(**report))
     times = (f"{peer} ms" for peer in ("fused", *PEERS))
     print_row("case", "input", "GFLOP", "ours", *times, "error / eager's")
     results = []
     runs = run_in_workers(cases, seconds, jobs) if jobs > 1 else run_here(cases, seconds)
     for case, result in runs:
-        results.append({"case": case.name, "shape": case.shape, "search": case.search, **result})
+        results.append({"case": case.name, "shape": case.shape, **result})
         print_result(results[-1])
         report |= {"results": results, "speed_ups": speed_ups(results)}
         if arguments.json:

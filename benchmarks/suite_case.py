@@ -3,7 +3,7 @@
 import copy
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -79,11 +79,11 @@ class Contest:
     def compile(self) -> None:
         if self.case.compiled:
             self.steps["compiled"] = self.step(torch.compile(self.eager, dynamic=False), self.x)
-            with _preparing():
+            with self._preparing():
                 self.steps["compiled"]()
 
     def check(self) -> dict[str, Any]:
-        with _preparing():
+        with self._preparing():
             exact = outcome(self.step(copy.deepcopy(self.eager).double(), self.x.double()))
             errors = {
                 peer: relative_error(outcome(step), exact) for peer, step in self.steps.items()
@@ -106,6 +106,11 @@ class Contest:
                 for peer, step in self.steps.items()
             }
 
+    def _preparing(self) -> AbstractContextManager[None]:
+        # A search on a shared GPU would choose badly, and cuDNN keeps its first choice for a shape.
+        # It keeps deterministic algorithms apart, so asking for those leaves the search for later.
+        return _settings(search=False, deterministic=self.case.search)
+
 
 def _multiply_adds(model: nn.Module, arguments: tuple[Any, ...]) -> int:
     """Of the convolutions, in a forward pass."""
@@ -123,9 +128,3 @@ def _settings(*, search: bool, deterministic: bool) -> Iterator[None]:
     cudnn = torch.backends.cudnn.flags(enabled=True, benchmark=search, deterministic=deterministic)
     with peer_settings(), limits, cudnn:
         yield
-
-
-def _preparing() -> Any:
-    # cuDNN remembers its first choice for a shape, but apart for deterministic algorithms. So
-    # what it picks here, on a shared GPU, doesn't decide what is timed.
-    return _settings(search=False, deterministic=True)

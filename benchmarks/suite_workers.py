@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from suite_case import Case, Contest
 
 Result = dict[str, Any]
 
-MOST_TRAINING_CHECKS = 3  # At once: a training step in float64 takes up to 25 GB.
+MOST_TRAINING_CHECKS = 2  # At once: a training step in float64 takes up to 25 GB.
 
 _contests: dict[Case, Contest] = {}  # Those that this process has prepared and not yet timed.
 
@@ -62,7 +63,7 @@ def run_in_workers(
             start = time.perf_counter()
             result = _call(worker, compile_case, case)
             if "failure" not in result:
-                with room if case.mode == "training" else threading.Lock():
+                with room if case.mode == "training" else nullcontext():
                     result |= _call(worker, check_case, case)
             prepared[case] = worker, result
             state = result.get("failure", f"ready after {time.perf_counter() - start:.0f} s")
