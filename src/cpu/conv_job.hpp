@@ -33,6 +33,10 @@ struct ConvJob {
   [[nodiscard]] int64_t weight_stride() const {
     return (shape.transposed ? shape.out_channels : shape.in_channels) * input.kernel_size;
   }
+  /// Queues what `stage_weights` would read.
+  void prefetch_weights(Array first, int64_t rows, int64_t length, Prefetcher& prefetcher) const {
+    prefetcher.add({first.data, 0, weight_stride()}, first.type, {{0, 1}, {0, length}}, {0, rows});
+  }
   /// Copies the start of `rows` of those rows as floats.
   void stage_weights(Array first, int64_t rows, int64_t length, float* staged,
                      int64_t stride) const {
@@ -42,8 +46,9 @@ struct ConvJob {
 };
 
 struct Epilogue {
-  /// Receives the finished sums of one output channel, once for each tile.
-  std::function<void(int64_t tile_index, Tile tile, int64_t channel, const float* sums)> finish;
+  /// Receives each output's finished sums over a tile once, from the channel `first` on.
+  std::function<void(int64_t tile_index, const Tile& tile, int64_t first, const ChannelSums& sums)>
+      finish;
   std::array<Signal, 3> touched;  ///< What `finish` reads or writes, for prefetching.
 };
 

@@ -16,7 +16,8 @@ constexpr int64_t max_column_floats = 5120;  // What a register tile reads of a 
 
 Tiling choose_tiles(const ConvJob& job) {
   constexpr int64_t wanted_tasks = 64;
-  constexpr int64_t smallest = 192;
+  // Each tile reads all weights anew, and a wide layer has blocks to share among threads.
+  const int64_t smallest = job.shape.out_channels > max_block_channels ? 384 : 192;
   constexpr int64_t largest = 768;
   const ConvShape& shape = job.shape;
   const Partition blocks(shape.out_channels, max_block_channels);
@@ -61,7 +62,7 @@ class DirectForm::Task {
   Task(const DirectForm& form, Tile tile, Range block, Array weight);
 
   void add(Range channels, Range taps, Prefetcher prefetcher);
-  [[nodiscard]] const float* sums(int64_t row) const { return sums_ + row * sums_stride_; }
+  [[nodiscard]] ChannelSums sums() const { return {sums_, block_.size, sums_stride_}; }
 
  private:
   /// A chunk's weights as words. Strides count words, but for pairs that run along a filter.
@@ -218,8 +219,10 @@ void DirectForm::Task::add(Range channels, Range taps, Prefetcher prefetcher) {
   const int64_t group = micro_.conv_tile_channels;
   const int64_t column = micro_.conv_tile_positions;
   prefetcher.spread_over(ceil_div(tile_.size(), column) * ceil_div(block_.size, group));
-  for (int64_t t = 0; t < tile_.size(); t += column) {
-    const int64_t width = std::min(column, tile_.size() - t);
+  for (int64_t t = 0, width = 0; t < tile_.size(); t += width) {
+    // A column of one vector is slow, so the one before it leaves two.
+    const int64_t left = tile_.size() - t;
+    width = left > column + micro_.lanes ? column : left > column ? column - micro_.lanes : left;
     const Range positions =
         tile_.samples.size > 1 ? tile_.positions : Range{tile_.positions.first + t, width};
     const Range live = intersect(taps, job_.input.live_taps(positions));
@@ -292,7 +295,12 @@ void DirectForm::sum(int64_t tile_index, Range outputs, Array weight,
     for (int64_t i = 0; i < channel_chunks_.count(); ++i) {
       Prefetcher prefetcher;
       if (i + 1 < channel_chunks_.count()) {
-        input.prefetch(tile, channel_chunks_[i + 1], prefetcher);
+        const Range next = channel_chunks_[i + 1];
+        input.prefetch(tile, next, prefetcher);
+        if (job_.shape.transposed) {
+          job_.prefetch_weights(job_.filter(weight, block.first, next.first), next.size,
+                                block.size * input.kernel_size, prefetcher);
+        }
       } else {
         for (const Signal& signal : epilogue.touched)
           prefetcher.add(signal, input.type, tile, block);
@@ -303,9 +311,7 @@ void DirectForm::sum(int64_t tile_index, Range outputs, Array weight,
         task.add(channel_chunks_[i], tap_chunks_[j], prefetcher);
       }
     }
-    for (int64_t i = 0; i < block.size; ++i) {
-      epilogue.finish(tile_index, tile, block.first + i, task.sums(i));
-    }
+    epilogue.finish(tile_index, tile, block.first, task.sums());
   }
 }
 

@@ -67,9 +67,7 @@ void DotForm::run(Array weight, float* columns, const Epilogue& epilogue,
       micro.dot_tile({job_.filter(weight, block.first + i, 0), block.size - i, steps, columns,
                       column_stride_, positions, &sums[i * positions]});
     }
-    for (int64_t i = 0; i < block.size; ++i) {
-      epilogue.finish(0, tile_, block.first + i, &sums[i * positions]);
-    }
+    epilogue.finish(0, tile_, block.first, {sums.data(), block.size, positions});
   });
 }
 

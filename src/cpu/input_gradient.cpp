@@ -22,14 +22,17 @@ void InputGradient::run(const Context& context) const {
   if (!wanted_) return;
   const DataType type = problem_.type;
   const ConvInput input = forward_input(problem_, args_.x, args_.saved_norm);
-  const auto epilogue = [&](int64_t tile_index, Tile tile, int64_t channel, const float* sums) {
-    const SumPair norm_sums =
-        micro_.finish_gradient(tile.shape(type), sums,
-                               {.prologue = input.prologue(channel),
-                                .x = tile.of(args_.x, type, channel),
-                                .addend = tile.of(args_.dx_addend, type, channel),
-                                .dx = tile.of(args_.dx, type, channel)});
-    if (sums_for_norm_) partial_sums_.set(channel, tile_index, norm_sums);
+  const auto epilogue = [&](int64_t tile_index, const Tile& tile, int64_t first,
+                            const ChannelSums& sums) {
+    for (int64_t channel = first; channel < first + sums.channels; ++channel) {
+      const SumPair norm_sums = micro_.finish_gradient(
+          tile.shape(type), sums.data + (channel - first) * sums.channel_stride,
+          {.prologue = input.prologue(channel),
+           .x = tile.of(args_.x, type, channel),
+           .addend = tile.of(args_.dx_addend, type, channel),
+           .dx = tile.of(args_.dx, type, channel)});
+      if (sums_for_norm_) partial_sums_.set(channel, tile_index, norm_sums);
+    }
   };
   convolution_.run(
       args_.weight, workspace_,

@@ -11,6 +11,15 @@
 namespace atrous::cpu {
 namespace {
 
+/// Null if the array is absent.
+const float* as_floats(Array array, int64_t count, WorkspaceCarver& carver) {
+  float* const copy = carver.take<float>(count);
+  if (array.data == nullptr || array.type == DataType::f32)
+    return static_cast<const float*>(array.data);
+  for (int64_t i = 0; i < count; ++i) copy[i] = read(array, i);
+  return copy;
+}
+
 class CpuKernels final : public Kernels {
  public:
   explicit CpuKernels(const Microkernels& micro) : micro_(micro) {}
@@ -19,6 +28,7 @@ class CpuKernels final : public Kernels {
                                                     const Context& /*context*/) const override {
     WorkspaceCarver carver;
     const Statistics statistics(micro_, problem, carver);
+    carver.take<float>(problem.out_channels);
     carver.take<float>(Convolution::forward(micro_, problem, {}, nullptr).workspace_floats());
     return carver.used();
   }
@@ -28,14 +38,17 @@ class CpuKernels final : public Kernels {
     WorkspaceCarver carver(context.workspace);
     const ChannelNorm* norm = Statistics(micro_, problem, carver).prepare_norm(args, context);
     const DataType type = problem.type;
-    const auto epilogue = [&](int64_t /*tile_index*/, Tile tile, int64_t channel,
-                              const float* sums) {
+    const float* const biases = as_floats(args.bias, problem.out_channels, carver);
+    const auto epilogue = [&](int64_t /*tile_index*/, const Tile& tile, int64_t first,
+                              const ChannelSums& sums) {
       micro_.finish_forward(tile.shape(type), sums,
-                            {.bias = read_or(args.bias, channel, 0),
+                            {.biases = biases == nullptr ? nullptr : biases + first,
                              .mid = problem.mid,
                              .post = problem.post,
-                             .residual = tile.of(args.residual, type, channel),
-                             .y = tile.of(args.y, type, channel)});
+                             .residual = tile.of(args.residual, type, first),
+                             .y = tile.of(args.y, type, first),
+                             .residual_channel_stride = args.residual.channel_stride,
+                             .y_channel_stride = args.y.channel_stride});
     };
     const Convolution convolution = Convolution::forward(micro_, problem, args.x, norm);
     convolution.run(args.weight, carver.take<float>(convolution.workspace_floats()),

@@ -53,12 +53,22 @@ struct PaddedRows {
   std::int64_t width;
 };
 
+/// The sums of consecutive channels. A channel's rows are adjacent, and a vector past them is
+/// readable.
+struct ChannelSums {
+  const float* data;
+  std::int64_t channels;
+  std::int64_t channel_stride;
+};
+
 struct ForwardEpilogue {
-  float bias;
+  const float* biases;  ///< Optional.
   Activation mid;
   Activation post;
-  Patch residual;
+  Patch residual;  ///< These two are of the first channel.
   MutablePatch y;
+  std::int64_t residual_channel_stride;
+  std::int64_t y_channel_stride;
 };
 
 struct GradientEpilogue {
@@ -210,8 +220,8 @@ struct Microkernels {
   double (*sum)(const float* values, std::int64_t count);
 
   void (*stage)(PatchShape shape, const ChannelPatches& source, const PaddedRows& staged);
-  /// In both, the rows of `sums` are adjacent, and a vector past them is readable.
-  void (*finish_forward)(PatchShape shape, const float* sums, const ForwardEpilogue& epilogue);
+  void (*finish_forward)(PatchShape shape, const ChannelSums& sums,
+                         const ForwardEpilogue& epilogue);
   /// Returns the sums of g and g * (x - mean), where g is the gradient of the norm's output.
   SumPair (*finish_gradient)(PatchShape shape, const float* sums, const GradientEpilogue& epilogue);
 

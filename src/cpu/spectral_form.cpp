@@ -22,7 +22,7 @@ constexpr float least_input = 0x1p-100F;  // A transform of smaller ones may und
 
 constexpr int64_t max_prefetched_values = 1 << 17;  // More would push the spectra out of L2.
 constexpr int64_t panel_channels = 64;              // Longer runs of additions would lose accuracy.
-constexpr int64_t filter_task_channels = 64;
+constexpr int64_t filter_task_channels = 256;
 constexpr int64_t filter_chunk_floats = 256;
 
 const FourierNode* fourier_tree() {
@@ -267,9 +267,7 @@ void SpectralForm::Task::transform_back(int64_t tile_index, int64_t first_segmen
     }
     micro_.transpose({vectors_, lanes, nullptr, tile.size(), lanes, rows_, row_stride_});
     const Range outputs = intersect(block_, {block_.first + group * lanes, lanes});
-    for (int64_t i = 0; i < outputs.size; ++i) {
-      epilogue.finish(tile_index, tile, outputs.first + i, rows_ + i * row_stride_);
-    }
+    epilogue.finish(tile_index, tile, outputs.first, {rows_, outputs.size, row_stride_});
   }
 }
 
@@ -307,18 +305,23 @@ void SpectralForm::transform_filters(Array weight, const Filters& filters, int64
   float* const vectors = rows + row_floats;
   if (outputs.size < lanes) std::fill_n(rows, row_floats, 0.0F);
 
+  const int64_t rows_read = transposed ? 1 : outputs.size;
+  const auto length_of = [&](int64_t count) { return (transposed ? outputs.size : count) * taps; };
   const Fourier fourier{plan_.length, fourier_tree(), transposed ? -lanes : lanes,
                         filter_frequency_stride_};
   for (int64_t first = channels.first; first < channels.end(); first += chunk_size) {
     const int64_t count = std::min(chunk_size, channels.end() - first);
-    const Array source = job_.filter(weight, outputs.first, first);
-    if (transposed) {
-      job_.stage_weights(source, 1, outputs.size * taps, rows, 0);
-    } else {
-      job_.stage_weights(source, outputs.size, count * taps, rows, row_stride);
+    job_.stage_weights(job_.filter(weight, outputs.first, first), rows_read, length_of(count), rows,
+                       row_stride);
+    Prefetcher prefetcher;
+    if (const int64_t ahead = first + (transposed ? 4 : chunk_size); ahead < channels.end()) {
+      job_.prefetch_weights(job_.filter(weight, outputs.first, ahead), rows_read,
+                            length_of(std::min(chunk_size, channels.end() - ahead)), prefetcher);
     }
+    prefetcher.spread_over(count);
     micro.transpose({rows, row_stride, nullptr, lanes, count * taps, vectors, lanes});
     for (int64_t channel = first; channel < first + count; ++channel) {
+      prefetcher.advance();
       const int64_t first_tap = transposed ? taps - 1 : (channel - first) * taps;
       filters.gains[group * job_.shape.in_channels + channel] = micro.transform_filter(
           fourier, vectors + first_tap * lanes, taps,

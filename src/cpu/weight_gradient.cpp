@@ -186,12 +186,12 @@ void WeightGradient::write_weights(const Block& block, int64_t panel, const floa
 
   // A block has all taps or one channel, so an output's steps are adjacent in dweight too.
   const auto [data, type] = args_.dweight;
-  for (int64_t i = 0; i < outputs.size; ++i) {
-    const int64_t filter = (outputs.first + i) * problem_.in_channels + block.channels.first;
-    const int64_t bytes = (filter * problem_.kernel_size + block.taps.first) * size_of(type);
-    micro_.finish_forward({type, 1, steps}, rows + i * stride,
-                          {0, {}, {}, {}, {static_cast<std::byte*>(data) + bytes, 0}});
-  }
+  const int64_t filter = outputs.first * problem_.in_channels + block.channels.first;
+  const int64_t bytes = (filter * problem_.kernel_size + block.taps.first) * size_of(type);
+  ForwardEpilogue copy{};
+  copy.y = {static_cast<std::byte*>(data) + bytes, 0};
+  copy.y_channel_stride = problem_.in_channels * problem_.kernel_size;
+  micro_.finish_forward({type, 1, steps}, {rows, outputs.size, stride}, copy);
 }
 
 void WeightGradient::write_bias() const {

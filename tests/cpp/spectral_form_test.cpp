@@ -38,11 +38,13 @@ template <class Form>
 Values sums_of(const Form& form, Block& block) {
   const Problem& problem = block.problem;
   Values sums(block.y.size(), nan);
-  const auto keep = [&](int64_t /*index*/, cpu::Tile tile, int64_t channel, const float* row) {
-    for (int64_t sample = tile.samples.first; sample < tile.samples.end(); ++sample) {
-      const int64_t start = (sample * problem.out_channels + channel) * problem.output_length();
-      std::copy_n(row, tile.positions.size, &sums[start + tile.positions.first]);
-      row += tile.positions.size;
+  const auto keep = [&](int64_t /*index*/, const cpu::Tile& tile, int64_t first,
+                        const cpu::ChannelSums& rows) {
+    for (int64_t i = 0; i < rows.channels * tile.samples.size; ++i) {
+      const auto [channel, sample] = std::div(i, tile.samples.size);
+      const int64_t row = (tile.samples.first + sample) * problem.out_channels + first + channel;
+      std::copy_n(rows.data + channel * rows.channel_stride + sample * tile.positions.size,
+                  tile.positions.size, &sums[row * problem.output_length() + tile.positions.first]);
     }
   };
   const Workspace workspace({}, form.workspace_floats() * sizeof(float));

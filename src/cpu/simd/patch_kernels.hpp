@@ -17,10 +17,18 @@ struct Normalizer {
   Floats shift;
 };
 
+/// The patch that starts some elements further on. An absent one stays absent.
+template <class Void>
+inline BasicPatch<Void> moved(BasicPatch<Void> patch, DataType type, int64_t elements) {
+  using Byte = std::conditional_t<std::is_const_v<Void>, const char, char>;
+  if (patch.data == nullptr) return patch;
+  return {static_cast<Byte*>(patch.data) + elements * (type == DataType::f32 ? 4 : 2),
+          patch.row_stride};
+}
+
 template <class Function>
 inline void stage_with(Function function, PatchShape shape, ChannelPatches source,
                        PaddedRows staged) {
-  const int64_t element_bytes = shape.type == DataType::f32 ? 4 : 2;
   const int64_t padding = shape.length < staged.width ? shape.rows * staged.width : 0;
   // Between the ends of a single row, the values will cover all.
   const int64_t head = shape.rows == 1 ? staged.zeros_before : padding;
@@ -30,9 +38,7 @@ inline void stage_with(Function function, PatchShape shape, ChannelPatches sourc
     for (int64_t t = 0; t < head; t += lanes) store(rows + t, Floats{});
     for (int64_t t = tail; t < padding; t += lanes) store(rows + t, Floats{});
     const Normalizer normalize(source.norms ? source.norms[channel] : ChannelNorm{0, 1, 0, 1});
-    const Patch patch{static_cast<const char*>(source.first.data) +
-                          channel * source.channel_stride * element_bytes,
-                      source.first.row_stride};
+    const Patch patch = moved(source.first, shape.type, channel * source.channel_stride);
     // What a partial vector writes past its row is zeros, which a later row may overwrite.
     for_each_place(shape, [=](auto place) {
       const Floats active = function(normalize(place.read(patch)));
@@ -52,16 +58,24 @@ inline void stage_with(Function function, PatchShape shape, ChannelPatches sourc
   });
 }
 
-[[gnu::flatten]] inline void finish_forward(PatchShape shape, const float* sums,
+[[gnu::flatten]] inline void finish_forward(PatchShape shape, const ChannelSums& sums,
                                             const ForwardEpilogue& epilogue) {
-  const Floats bias = broadcast(epilogue.bias);
-  const bool activates = !is_identity(epilogue.mid) || !is_identity(epilogue.post);
-  for_each_place(shape, [=](auto place) {
-    Floats value = load(sums + place.index(shape.length)) + bias;
-    if (activates) value = activate(epilogue.mid, value);
-    if (epilogue.residual.data != nullptr) value += place.read(epilogue.residual);
-    place.write(epilogue.y, activates ? activate(epilogue.post, value) : value);
-  });
+  const Activation mid = epilogue.mid;
+  const Activation post = epilogue.post;
+  const bool activates = !is_identity(mid) || !is_identity(post);
+  for (int64_t channel = 0; channel < sums.channels; ++channel) {
+    const float* const row = sums.data + channel * sums.channel_stride;
+    const Floats bias = broadcast(epilogue.biases == nullptr ? 0 : epilogue.biases[channel]);
+    const Patch residual =
+        moved(epilogue.residual, shape.type, channel * epilogue.residual_channel_stride);
+    const MutablePatch y = moved(epilogue.y, shape.type, channel * epilogue.y_channel_stride);
+    for_each_place(shape, [=](auto place) {
+      Floats value = load(row + place.index(shape.length)) + bias;
+      if (activates) value = activate(mid, value);
+      if (residual.data != nullptr) value += place.read(residual);
+      place.write(y, activates ? activate(post, value) : value);
+    });
+  }
 }
 
 [[gnu::flatten]] inline SumPair finish_gradient(PatchShape shape, const float* sums,
