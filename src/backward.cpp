@@ -1,9 +1,11 @@
 // Undoes the activations that follow the convolution, then hands the rest to the back end.
 #include <algorithm>
 
-#include "atrous/atrous.hpp"
+#include "atrous/training.hpp"
 #include "backends.hpp"
 #include "plan/workspace.hpp"
+#include "training/jobs.hpp"
+#include "training/signs.hpp"
 #include "validate.hpp"
 
 namespace atrous {
@@ -70,6 +72,11 @@ std::size_t backward_workspace_bytes(const Problem& problem, const BackwardArgs&
 }
 
 void backward(const Problem& problem, const BackwardArgs& args, const Context& context) {
+  backward(problem, args, nullptr, context);
+}
+
+void backward(const Problem& problem, const BackwardArgs& args, const void* mid_signs,
+              const Context& context) {
   validate(problem, args);
   const Kernels& kernels = selected_kernels(context);
   const BackwardWorkspace workspace = lay_out(kernels, problem, args, context, context.workspace);
@@ -86,7 +93,15 @@ void backward(const Problem& problem, const BackwardArgs& args, const Context& c
     conv.dy = workspace.before_post;
   }
   if (args.residual_is_x) conv.dx_addend = conv.dy;
-  if (!problem.mid.is_identity()) {
+  if (!problem.mid.is_identity() && mid_signs != nullptr && problem.batch > 0) {
+    const training::RectifierGradient job{.extent = training::output_extent(problem),
+                                          .dy = conv.dy,
+                                          .slope = problem.mid.slope,
+                                          .signs = static_cast<const std::uint8_t*>(mid_signs),
+                                          .dx = workspace.before_mid};
+    training::job_runner(selected_backend(context)).run(job, inner);
+    conv.dy = workspace.before_mid;
+  } else if (!problem.mid.is_identity()) {
     const ForwardArgs again{.x = args.x,
                             .weight = args.weight,
                             .bias = args.bias,

@@ -2,6 +2,7 @@
 
 #include <vector>
 
+#include "atrous/training.hpp"
 #include "call.hpp"
 #include "tensors.hpp"
 
@@ -20,7 +21,8 @@ const ChannelNorm* view_saved_norm(Views& views, const Problem& problem, const T
 std::vector<Tensor> run_backward(const Tensor& dy, const Tensor& x, const Tensor& weight,
                                  const OptionalTensor& bias, const OptionalTensor& gamma,
                                  const OptionalTensor& y, const OptionalTensor& saved_norm,
-                                 const Tensor& packed_settings, std::int64_t wanted) {
+                                 const OptionalTensor& signs, const Tensor& packed_settings,
+                                 std::int64_t wanted) {
   const Settings settings = Settings::unpack(packed_settings);
   const Flags flags = settings.flags;
   const Problem problem = problem_of(x, weight, settings);
@@ -54,7 +56,9 @@ std::vector<Tensor> run_backward(const Tensor& dy, const Tensor& x, const Tensor
   args.dgamma = array(Gradient::gamma, {problem.in_channels}, norm_type);
   args.dbeta = array(Gradient::beta, {problem.in_channels}, norm_type);
 
+  const auto sign_bytes = static_cast<std::int64_t>(mid_signs_bytes(problem));
   backward(problem, args,
+           signs ? views.table("signs", *signs, {sign_bytes}, aoti_torch_dtype_uint8()) : nullptr,
            call.launch_context(backward_workspace_bytes(problem, args, call.context())));
   return gradients;
 }
@@ -86,7 +90,7 @@ void implement(torch::stable::detail::StableLibrary& library) {
 STABLE_TORCH_LIBRARY_FRAGMENT(atrous, library) {
   library.def(
       "_backward(Tensor dy, Tensor x, Tensor weight, Tensor? bias, Tensor? gamma, Tensor? y, "
-      "Tensor? saved_norm, Tensor settings, int wanted) -> Tensor[]");
+      "Tensor? saved_norm, Tensor? signs, Tensor settings, int wanted) -> Tensor[]");
   library.def(
       "_add_statistics_gradient(Tensor(a!) dx, Tensor x, Tensor saved_norm, "
       "Tensor mean_gradients, int flags) -> ()");

@@ -21,6 +21,7 @@ struct Flags {
   [[nodiscard]] bool residual_is_x() const { return (bits & 8) != 0; }
   [[nodiscard]] bool allow_tf32() const { return (bits & 16) != 0; }
   [[nodiscard]] bool autocast() const { return (bits & 32) != 0; }
+  [[nodiscard]] bool keeps_signs() const { return (bits & 64) != 0; }
   [[nodiscard]] Backend backend() const { return static_cast<Backend>((bits >> 8) & 255); }
   [[nodiscard]] std::size_t shared_memory_limit() const { return bits >> 16; }
 };

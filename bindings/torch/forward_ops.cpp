@@ -5,6 +5,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "atrous/training.hpp"
 #include "call.hpp"
 #include "tensors.hpp"
 
@@ -26,13 +27,21 @@ void check_types(const Problem& problem, const ForwardArgs& args) {
   check("running_var", args.running_var, true);
 }
 
-/// Returns y, and with `for_backward` also the saved norm, if there is a norm.
+/// Whether the convolution costs no more than the trip through memory that `mid`'s signs take.
+bool repeats_cheaply(const Problem& problem, const Context& context) {
+  constexpr std::int64_t memory_bound_depth = 256;
+  return selected_backend(context) == Backend::cuda_wgmma &&
+         (problem.allow_tf32 || problem.type != DataType::f32) &&
+         problem.in_channels * problem.kernel_size <= memory_bound_depth;
+}
+
+/// Returns y. With `for_backward` it adds the saved norm and `mid`'s signs, where there are any.
 template <bool for_backward>
-std::conditional_t<for_backward, std::tuple<Tensor, OptionalTensor>, Tensor> run_forward(
-    const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
-    const OptionalTensor& residual, const OptionalTensor& gamma, const OptionalTensor& beta,
-    const OptionalTensor& running_mean, const OptionalTensor& running_var,
-    const OptionalTensor& batches_tracked, const Tensor& packed_settings) {
+std::conditional_t<for_backward, std::tuple<Tensor, OptionalTensor, OptionalTensor>, Tensor>
+run_forward(const Tensor& x, const Tensor& weight, const OptionalTensor& bias,
+            const OptionalTensor& residual, const OptionalTensor& gamma, const OptionalTensor& beta,
+            const OptionalTensor& running_mean, const OptionalTensor& running_var,
+            const OptionalTensor& batches_tracked, const Tensor& packed_settings) {
   const Settings settings = Settings::unpack(packed_settings);
   const Flags flags = settings.flags;
   const Problem problem = problem_of(x, weight, settings);
@@ -67,11 +76,16 @@ std::conditional_t<for_backward, std::tuple<Tensor, OptionalTensor>, Tensor> run
     saved_norm = allocate(place, saved_norm_shape(problem), dtype_of(DataType::f32));
     args.saved_norm = static_cast<ChannelNorm*>(saved_norm->data_ptr());
   }
-  forward(problem, args, call.launch_context(workspace_bytes));
+  OptionalTensor signs;
+  if (for_backward && flags.keeps_signs() && !repeats_cheaply(problem, call.context())) {
+    const auto bytes = static_cast<std::int64_t>(mid_signs_bytes(problem));
+    signs = allocate(place, {bytes}, aoti_torch_dtype_uint8());
+  }
+  forward(problem, args, signs ? signs->data_ptr() : nullptr, call.launch_context(workspace_bytes));
   if (problem.norm == Norm::batch) views.write_back();
 
   if constexpr (for_backward) {
-    return {std::move(y), std::move(saved_norm)};
+    return {std::move(y), std::move(saved_norm), std::move(signs)};
   } else {
     return y;
   }
@@ -104,7 +118,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(atrous, library) {
       "Tensor(a!)? running_mean, Tensor(b!)? running_var, Tensor(c!)? batches_tracked, "
       "Tensor settings)";
   library.def(("_infer" + arguments + " -> Tensor").c_str());
-  library.def(("_forward" + arguments + " -> (Tensor, Tensor?)").c_str());
+  library.def(("_forward" + arguments + " -> (Tensor, Tensor?, Tensor?)").c_str());
   library.def("_batch_moments(Tensor x, int flags) -> Tensor");
 }
 

@@ -174,11 +174,15 @@ KnownNetwork::KnownNetwork(std::span<const double> table) : table_(table.begin()
     std::vector<graph::Parameter> parameters = graph::parameters_of(node, channels[i]);
     if (parameters.empty()) continue;
     const bool has_batch_norm = parameters.back().member == &LayerWeights::running_var;
+    // The buffers of a norm with batch statistics, and only those, are optional and passed apart.
+    const bool is_batch = has_batch_norm && parameters.back().is_optional;
+    const std::int64_t batch_channels = is_batch ? parameters.back().shape.front() : 0;
+    if (is_batch) parameters.resize(parameters.size() - 2);
     std::erase_if(parameters,
                   [&](const auto& parameter) { return options[i].leaves_out(parameter); });
     parameter_count_ += parameters.size();
-    signatures_.push_back(
-        {std::move(parameters), std::holds_alternative<Graph::Conv>(node), has_batch_norm});
+    signatures_.push_back({std::move(parameters), std::holds_alternative<Graph::Conv>(node),
+                           has_batch_norm, batch_channels});
   }
 }
 

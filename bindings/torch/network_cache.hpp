@@ -5,7 +5,7 @@
 #include <optional>
 #include <vector>
 
-#include "atrous/network.hpp"
+#include "atrous/training.hpp"
 #include "graph/nodes.hpp"
 #include "tensors.hpp"
 
@@ -18,6 +18,7 @@ class KnownNetwork {
     std::vector<graph::Parameter> parameters;
     bool is_layer;
     bool has_batch_norm;
+    std::int64_t batch_channels;  ///< Of a norm with batch statistics, or else 0.
   };
 
   /// Of a table from python/atrous/_network.py. It lasts until this thread's next call of `find`.
@@ -33,6 +34,10 @@ class KnownNetwork {
   /// Empty if the lengths do not fit the graph.
   const std::optional<Schedule>& schedule(const NetworkShape& shape, Place place,
                                           const Context& context);
+
+  const TrainingNetwork& for_training() {
+    return training_ ? *training_ : training_.emplace(graph_);
+  }
 
  private:
   struct Request {
@@ -50,6 +55,7 @@ class KnownNetwork {
   std::size_t parameter_count_ = 0;
   Graph graph_;
   std::optional<Network> network_;  // Made for inference, which a graph may never see.
+  std::optional<TrainingNetwork> training_;
   std::optional<Request> last_request_;
   std::optional<Schedule> last_schedule_;
 };

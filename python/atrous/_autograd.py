@@ -77,25 +77,28 @@ class _Block(torch.autograd.Function):
     ) -> Tensor:
         """`rest` holds the other arguments, out of autograd's sight."""
         mean, var, tracked, settings, layer, eps, flags = rest
-        y, saved_norm = _native.forward(
+        y, saved_norm, signs = _native.forward(
             x, weight, bias, residual, gamma, beta, mean, var, tracked, settings
         )
         _, _, _, _, mid, post = layer
         # The norm's values are in `saved_norm`, and only `mid` needs those of the bias.
         kept_bias = bias if bias is None or mid == IDENTITY else bias.clone()
-        ctx.rest = settings, layer, eps, flags, kept_bias, beta
-        mode = None
+        hooks, own_signs, mode = saved_tensor_hooks(False), None, None
+        if hooks:  # A recomputation may run on another back end, which orders the signs otherwise.
+            own_signs, signs = signs, None
+        ctx.rest = settings, layer, eps, flags, kept_bias, beta, own_signs
         if saved_norm is not None:
             needed = ctx.needs_input_grad
             gamma = gamma if needed[X] or needed[GAMMA] or needed[BETA] else None
-            mode = saved_tensor_hooks(False) and _mode(x, flags)
-        ctx.save_for_backward(x, weight, gamma, None if post == IDENTITY else y, saved_norm, mode)
+            mode = hooks and _mode(x, flags)
+        kept_y = None if post == IDENTITY else y
+        ctx.save_for_backward(x, weight, gamma, kept_y, saved_norm, mode, signs)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, gamma, y, saved_norm, mode = ctx.saved_tensors
-        settings, layer, eps, flags, bias, beta = ctx.rest
+        x, weight, gamma, y, saved_norm, mode, signs = ctx.saved_tensors
+        settings, layer, eps, flags, bias, beta, own_signs = ctx.rest
         if mode is not None and mode.shape != _mode(x, flags).shape:  # Not every checkpoint looks.
             raise CheckpointError("a norm's mode changed between a forward and its recomputation")
         saved, needed = Saved(x, weight, bias, gamma, beta, y, saved_norm), ctx.needs_input_grad
@@ -106,7 +109,8 @@ class _Block(torch.autograd.Function):
             scalars = (*layer.operator_arguments(), flags)
             gradients = kernel_gradients(operator, dy, saved, scalars, needed)
         else:
-            gradients = kernel_gradients(_native.backward, dy, saved, (settings,), needed)
+            others = own_signs if signs is None else signs, settings
+            gradients = kernel_gradients(_native.backward, dy, saved, others, needed)
         return *gradients, None
 
 

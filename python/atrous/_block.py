@@ -27,6 +27,7 @@ from atrous._native import (
     AUTOCAST,
     BATCH_STATISTICS,
     CUMULATIVE_AVERAGE,
+    KEEPS_SIGNS,
     RESIDUAL_IS_X,
     infer,
     pack_settings,
@@ -150,7 +151,7 @@ def run_eagerly(
     flags: int,
 ) -> Tensor:
     gamma, beta, mean, var, tracked, eps, momentum, mode = state
-    flags |= mode | tf32_flag(x)
+    flags |= mode | tf32_flag(x) | (0 if layer.mid == IDENTITY else KEEPS_SIGNS)
     if residual is x:
         residual = None
         flags |= RESIDUAL_IS_X
@@ -197,6 +198,11 @@ def run_kernels(
     return layer.post.value(y if residual is None else y + residual)
 
 
+def _compiles_gradient(x: Tensor, weight: Tensor) -> bool:
+    is_compiled = is_dynamo_compiling() and not torch.compiler.is_exporting()
+    return is_compiled and is_grad_enabled() and (x.requires_grad or weight.requires_grad)
+
+
 def _run_typed(
     x: Tensor,
     weight: Tensor,
@@ -211,6 +217,12 @@ def _run_typed(
     traced = is_dynamo_compiling() or type(x) not in (Tensor, torch.nn.Parameter)
     if not (synchronised or traced or _len_torch_dispatch_stack()):
         return run_eagerly(x, weight, bias, state, residual, layer, flags)
+    if not layer.mid.is_identity() and _compiles_gradient(x, weight):
+        # The operator's backward pass would repeat the convolution. The compiler saves a mask.
+        check_shapes(x, weight, residual, layer)
+        bare = layer._replace(mid=IDENTITY, post=IDENTITY)
+        y = layer.mid.value(_run_typed(x, weight, bias, norm, None, bare, flags))
+        return layer.post.value(y if residual is None else y + residual)
 
     gamma, beta, mean, var, _, eps, _, mode = state
     if residual is x:
@@ -218,7 +230,7 @@ def _run_typed(
         flags |= RESIDUAL_IS_X
     operands, options = (x, weight, bias, residual, gamma, beta), layer.operator_arguments()
     if isinstance(norm, SyncBatchNorm) and synchronised:
-        y: Tensor = sync_block(operands, state, layer, flags, norm.process_group)
+        y = sync_block(operands, state, layer, flags, norm.process_group)
     elif mode & BATCH_STATISTICS:
         flags |= mode & ~CUMULATIVE_AVERAGE
         y, _, statistics = _operators.conv_block(*operands, None, None, *options, eps, flags)

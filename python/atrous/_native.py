@@ -19,6 +19,7 @@ CUMULATIVE_AVERAGE = 4
 RESIDUAL_IS_X = 8
 ALLOW_TF32 = 16
 AUTOCAST = 32
+KEEPS_SIGNS = 64
 BACKEND_SHIFT = 8
 SHARED_MEMORY_SHIFT = 16
 
@@ -39,7 +40,7 @@ def _kernel(name: str) -> Callable[..., Any]:
 
 
 infer: Callable[..., Tensor] = _kernel("_infer")
-forward: Callable[..., tuple[Tensor, Tensor | None]] = _kernel("_forward")
+forward: Callable[..., tuple[Tensor, Tensor | None, Tensor | None]] = _kernel("_forward")
 backward: Callable[..., list[Tensor]] = _kernel("_backward")
 batch_moments: Callable[..., Tensor] = _kernel("_batch_moments")
 add_statistics_gradient: Callable[..., None] = _kernel("_add_statistics_gradient")

@@ -1,6 +1,7 @@
 """Builds graphs of layers, and runs each in one call, for inference."""
 
 import array
+import enum
 import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -13,9 +14,13 @@ from atrous._layer import Activation, Layer
 
 # A graph's table holds the version, and then each entry's kind and fields.
 # bindings/torch/network_cache.cpp reads it.
-_VERSION = 2
-_INPUT, _LAYER, _SUM, _CROP, _OUTPUT = range(5)
-_PRODUCT, _CHANNELS, _PAD, _SCALE, _ACTIVATE, _NORMALIZE, _SOFTMAX = range(5, 12)
+VERSION = 2
+
+
+class Entry(enum.IntEnum):
+    INPUT, LAYER, SUM, CROP, OUTPUT = range(5)
+    PRODUCT, CHANNELS, PAD, SCALE, ACTIVATE, NORMALIZE, SOFTMAX = range(5, 12)
+
 
 # Numbered as in include/atrous/layer.hpp and graph.hpp.
 DENSE, TRANSPOSED, DEPTHWISE = range(3)
@@ -79,11 +84,11 @@ class Graph:
     """Each method but `finish` adds a tensor, and returns its number."""
 
     def __init__(self) -> None:
-        self._table: list[float] = [_VERSION]
+        self._table: list[float] = [VERSION]
         self._numbers = itertools.count()
 
     def input(self, channels: int) -> int:
-        return self._add(_INPUT, channels)
+        return self._add(Entry.INPUT, channels)
 
     def layer(
         self,
@@ -102,7 +107,7 @@ class Graph:
         out_channels = second if form == TRANSPOSED else first
         eps, gamma, beta = norm or (0.0, False, False)
         return self._add(
-            _LAYER,
+            Entry.LAYER,
             *(in_channels, out_channels, kernel_size),
             *(layer.dilation, layer.pad_left, layer.pad_right),
             *(0 if norm is None else _native.RUNNING_STATISTICS, eps),
@@ -113,35 +118,35 @@ class Graph:
         )
 
     def sum(self, first: int, second: int) -> int:
-        return self._add(_SUM, first, second)
+        return self._add(Entry.SUM, first, second)
 
     def crop(self, x: int, left: int, right: int) -> int:
-        return self._add(_CROP, x, left, right)
+        return self._add(Entry.CROP, x, left, right)
 
     def product(self, first: int, second: int) -> int:
-        return self._add(_PRODUCT, first, second)
+        return self._add(Entry.PRODUCT, first, second)
 
     def channels(self, x: int, first: int, count: int) -> int:
-        return self._add(_CHANNELS, x, first, count)
+        return self._add(Entry.CHANNELS, x, first, count)
 
     def pad(self, x: int, left: int, right: int, mode: str = "constant") -> int:
-        return self._add(_PAD, x, left, right, PADDING_MODES.index(mode))
+        return self._add(Entry.PAD, x, left, right, PADDING_MODES.index(mode))
 
     def scale(self, x: int, factor: float, offset: float = 0.0) -> int:
-        return self._add(_SCALE, x, factor, offset)
+        return self._add(Entry.SCALE, x, factor, offset)
 
     def activate(self, x: int, activation: Activation, shared: bool = False) -> int:
         """PReLU takes a weight, and Snake a weight and a beta: one in all if `shared`."""
-        return self._add(_ACTIVATE, x, *activation, shared)
+        return self._add(Entry.ACTIVATE, x, *activation, shared)
 
     def normalize(self, x: int, statistics: int, norm: Norm, groups: int = 1) -> int:
-        return self._add(_NORMALIZE, x, statistics, groups, *norm)
+        return self._add(Entry.NORMALIZE, x, statistics, groups, *norm)
 
     def softmax(self, x: int, log: bool = False) -> int:
-        return self._add(_SOFTMAX, x, log)
+        return self._add(Entry.SOFTMAX, x, log)
 
     def finish(self, outputs: Sequence[int]) -> Network:
-        return Network([*self._table, *(value for y in outputs for value in (_OUTPUT, y))])
+        return Network([*self._table, *(value for y in outputs for value in (Entry.OUTPUT, y))])
 
     def _add(self, *entry: float) -> int:
         self._table += entry

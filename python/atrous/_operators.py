@@ -50,7 +50,7 @@ def _forward(x: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor, Tensor
         mean, var = statistics.unbind()  # A momentum of 1 leaves the batch's own values here.
     operands = (x, weight, bias, residual, gamma, beta, mean, var, None)
     settings = _native.pack_settings(layer_of_operator(*options), eps, 1.0, flags | tf32_flag(x))
-    y, saved_norm = _native.forward(*operands, settings)
+    y, saved_norm, _ = _native.forward(*operands, settings)
     return y, statistics.new_empty((0, 4)) if saved_norm is None else saved_norm, statistics
 
 
@@ -69,7 +69,7 @@ def _fake_forward(x: Tensor, weight: Tensor, *arguments: Any) -> tuple[Tensor, T
 def _backward(dy: Tensor, *arguments: Any) -> list[Tensor]:
     operands, options, (flags, wanted) = arguments[:6], arguments[6:12], arguments[12:]
     settings = _native.pack_settings(layer_of_operator(*options), 0.0, 0.0, flags | tf32_flag(dy))
-    return _native.backward(dy, *operands, settings, wanted)
+    return _native.backward(dy, *operands, None, settings, wanted)
 
 
 def _fake_backward(

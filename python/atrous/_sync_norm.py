@@ -44,7 +44,7 @@ class _SyncBlock(torch.autograd.Function):
         state, layer, flags, group = arguments[OPERAND_COUNT:]
         mean, var, count = _moments_of_all_ranks(x, flags, group)
         settings = _native.pack_settings(layer, state[5], 0.0, flags | RUNNING_STATISTICS)
-        y, saved_norm = _native.forward(*operands, mean.float(), var.float(), None, settings)
+        y, saved_norm, _ = _native.forward(*operands, mean.float(), var.float(), None, settings)
         unbiased = var * count / (count - 1).clamp(min=1)
         update_buffers(state, torch.stack([mean, unbiased]), count)
         ctx.settings, ctx.flags, ctx.group = settings, flags, group
@@ -61,7 +61,8 @@ class _SyncBlock(torch.autograd.Function):
             needed[GAMMA] = needed[BETA] = True
         # Without gamma, the sums are fp32.
         saved = Saved(x, weight, bias, None, None, y, saved_norm)
-        found: list[Any] = kernel_gradients(_native.backward, dy, saved, (ctx.settings,), needed)
+        no_signs = None, ctx.settings
+        found: list[Any] = kernel_gradients(_native.backward, dy, saved, no_signs, needed)
         if needed[X]:
             sums = torch.stack([found[BETA], found[GAMMA]])
             distributed.all_reduce(sums, group=ctx.group)

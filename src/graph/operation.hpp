@@ -128,6 +128,7 @@ struct LayerSource {
   std::optional<int> norm{};  ///< The weights of a norm after the layer.
   /// Gives only some taps' sums, which a second layer takes as its addend. It has no bias.
   bool is_partial = false;
+  std::optional<int> input_norm{};  ///< The weights of its own norm, if that is another node.
 };
 
 }  // namespace atrous::graph

@@ -58,6 +58,8 @@ void Ranges::push_back_through(const Layer& layer, const Operation& operation) {
   // The kernels need some input, so outputs that see only padding extend to one that sees more.
   const Range x = extent(operation.x);
   Range& outputs = needed_[operation.result];
+  if (layer.norm == Norm::batch)
+    outputs = extent({operation.result});  // It measures what it reads.
   outputs.first = std::min(outputs.first, x.size() - 1 + layer.pad_left);
   outputs.end = std::max(outputs.end, layer.pad_left - span_of(layer) + 1);
 

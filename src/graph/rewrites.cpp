@@ -91,7 +91,40 @@ class LayerFolder : public Rewriter {
     }
   }
 
+  void take_norm(Operation& operation) {
+    if (!operation.layer || !follows_batch_norm(operation.x)) return;
+    rewrite(operation);
+    Layer& layer = program_.layers[*operation.layer];
+    const Operation* const maker = private_maker_of(operation.x);
+    if (!is_batch_norm(maker) || layer.norm != Norm::none) return;
+    const Step& step = maker->pass.steps.front();
+    layer.norm = step.moments ? Norm::batch : Norm::running;
+    layer.eps = step.settings.eps;
+    program_.sources[*operation.layer].input_norm = step.weights;
+    Operation normalized = operation;
+    normalized.x = maker->x;
+    replace(operation, normalized);
+  }
+
  private:
+  static bool is_batch_norm(const Operation* operation) {
+    const Step* const step = lone_step(operation);
+    return step != nullptr && step->settings.kind == StepKind::normalize &&
+           (step->settings.statistics == Statistics::running ||
+            step->settings.statistics == Statistics::batch);
+  }
+
+  /// Through leaky ReLUs and pads alone.
+  [[nodiscard]] bool follows_batch_norm(View view) const {
+    for (const Operation* maker = maker_of(view); maker != nullptr; maker = maker_of(maker->x)) {
+      if (is_batch_norm(maker)) return true;
+      const auto* const map = maker->ending<Pass::Map>();
+      const Step* const step = lone_step(maker);
+      if (step != nullptr ? !is_leaky_relu(*step) : map == nullptr || !map->pads) break;
+    }
+    return false;
+  }
+
   static bool is_leaky_relu(const Step& step) {
     return step.settings.kind == StepKind::activate &&
            step.settings.activation.kind == Activation::Kind::leaky_relu;
@@ -315,6 +348,12 @@ std::vector<int> find_last_readers(const Program& program) {
   }
   for (const View& output : program.outputs) last[output.tensor] = count;
   return last;
+}
+
+void take_input_norms(Program& program) {
+  LayerFolder folder(program, NormFolding::off);
+  for (Operation& operation : program.operations) folder.take_norm(operation);
+  drop_unused(program);
 }
 
 void fold_into_layers(Program& program, NormFolding norms) {

@@ -15,6 +15,9 @@ std::vector<int> find_last_readers(const Program& program);
 /// Whether a norm without statistics of its own goes into the weights of the layer before it.
 enum class NormFolding : bool { off, on };
 
+/// A layer takes over a BatchNorm that only it reads, with the leaky ReLU and zero pads between.
+void take_input_norms(Program& program);
+
 /// Layers take over the leaky ReLUs, zero pads and sums around them. Passes have one step at most.
 void fold_into_layers(Program& program, NormFolding norms);
 

@@ -52,8 +52,10 @@ ProgramWeights::ProgramWeights(const Program& program, std::span<const LayerWeig
     const Layer& layer = program.layer_of(operation);
     const LayerSource& source = program.sources[*operation.layer];
     LayerWeights& weights = of_layers[*operation.layer];
-    weights = given[source.weights];
-    if (layer.norm == Norm::none) weights = {weights.weight, weights.bias};  // A pass has taken it.
+    // A pass may have taken the node's own norm.
+    if (layer.norm != Norm::none) weights = given[source.input_norm.value_or(source.weights)];
+    weights.weight = given[source.weights].weight;
+    weights.bias = given[source.weights].bias;
     if (!source.derivation) continue;
 
     pass::Derivation& derivation = derivations.emplace_back(*source.derivation);

@@ -1,0 +1,112 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "atrous/atrous.hpp"
+#include "atrous/network.hpp"
+
+// The forward and the backward pass of a whole graph, each in one call.
+namespace atrous {
+
+/// What a forward pass prepares for.
+struct TrainingGoals {
+  std::vector<bool> inputs{};   ///< Whether each input's gradient may be asked for.
+  std::vector<bool> weights{};  ///< The same for each node that has weights.
+  /// Saves the layers' weights in the signals' type, so that they may change between the passes.
+  bool copies_weights = false;
+};
+
+/// What a norm with batch statistics updates, as in ForwardArgs. Each part is optional.
+struct NormUpdate {
+  MutableArray running_mean{};
+  MutableArray running_var{};
+  std::int64_t* batches_tracked = nullptr;
+  std::optional<double> momentum = 0.1;  ///< Empty: the average over `batches_tracked`.
+};
+
+/// Both passes get the same.
+struct TrainingArgs {
+  NetworkArgs network{};
+  /// The memory that goes from one pass to the other, in blocks aligned to 16 bytes.
+  std::span<void* const> saved{};
+  /// Empty, or one for each node that has weights. Only the forward pass looks at them.
+  std::span<const NormUpdate> updates{};
+};
+
+struct LayerGradients {
+  MutableArray weight{};
+  MutableArray bias{};
+  MutableArray gamma{};
+  MutableArray beta{};
+};
+
+/// Each gradient is optional. An absent output's counts as zero. The others are overwritten, and
+/// an absent one costs nothing.
+struct GradientArgs {
+  std::span<const Signal> outputs{};
+  std::span<const MutableSignal> inputs{};
+  std::span<const LayerGradients> weights{};
+};
+
+namespace training {
+struct Plan;
+}
+
+/// A network's two passes for one shape and back end. It never changes, and is cheap to copy.
+class TrainingSchedule {
+ public:
+  [[nodiscard]] std::vector<Schedule::OutputShape> output_shapes() const;
+  [[nodiscard]] const std::vector<std::size_t>& saved_bytes() const;
+  /// Whether the backward pass reads it. If not, it may change or be absent by then.
+  [[nodiscard]] bool keeps_input(std::size_t input) const;
+  [[nodiscard]] bool keeps_output(std::size_t output) const;
+
+  /// The context's own workspace is ignored.
+  [[nodiscard]] std::size_t forward_workspace_bytes(const TrainingArgs& args,
+                                                    const Context& context) const;
+  void forward(const TrainingArgs& args, const Context& context) const;
+
+  [[nodiscard]] std::size_t backward_workspace_bytes(const TrainingArgs& args,
+                                                     const GradientArgs& gradients,
+                                                     const Context& context) const;
+  /// Leaves the saved memory as it is, so it can run again.
+  void backward(const TrainingArgs& args, const GradientArgs& gradients,
+                const Context& context) const;
+
+ private:
+  friend class TrainingNetwork;
+  explicit TrainingSchedule(std::shared_ptr<const training::Plan> plan);
+
+  std::shared_ptr<const training::Plan> plan_;
+};
+
+/// A checked graph, whose norms may use batch statistics. It never changes, and is cheap to copy.
+class TrainingNetwork {
+ public:
+  explicit TrainingNetwork(const Graph& graph);
+
+  /// Throws if the lengths do not fit the graph, or the batch is empty.
+  [[nodiscard]] TrainingSchedule schedule(const NetworkShape& shape, const TrainingGoals& goals,
+                                          const Context& context) const;
+
+ private:
+  std::shared_ptr<const graph::Program> program_;
+  std::shared_ptr<const graph::Program> copying_program_;
+};
+
+// One layer with a `mid` activation. Its forward pass keeps a bit for each output, so that its
+// backward pass need not repeat the convolution. The workspaces are those of the usual calls, and
+// so is the rest if the signs are null.
+
+std::size_t mid_signs_bytes(const Problem& problem);
+void forward(const Problem& problem, const ForwardArgs& args, void* mid_signs,
+             const Context& context);
+void backward(const Problem& problem, const BackwardArgs& args, const void* mid_signs,
+              const Context& context);
+
+}  // namespace atrous

@@ -1,0 +1,163 @@
+// The row jobs of activations. A result may be any of its job's operands.
+#pragma once
+
+#include "pass_activations.hpp"
+#include "training/jobs/segment.hpp"
+
+namespace atrous::training {
+
+/// Applies a leaky ReLU, and returns a bit for each value whose gradient passes unchanged.
+template <class Lanes, class Values>
+ATROUS_INLINE auto rectify(float slope, Pack<Values>& pack) {
+  using Flags = typename Lanes::Flags;
+  Flags signs{};
+  for_each_in_pack([&](int i) {
+    Values& x = pack.at[i];
+    const Flags bit = Flags{} + (1 << i);
+    if (slope == 0) {
+      signs |= x <= 0 ? Flags{} : bit;
+      x = Relu{}.value(x);
+    } else {
+      signs |= x > 0 ? bit : Flags{};
+      x = LeakyRelu{slope}.value(x);
+    }
+  });
+  return signs;
+}
+
+/// result = post(mid(norm(x)) + addend), for leaky ReLUs. Their signs are all that the backward
+/// pass needs. Everything but x is optional.
+struct Rectify {
+  Extent extent{};
+  Signal x{};
+  const ChannelNorm* norm = nullptr;
+  float mid_slope = 1;
+  std::uint8_t* mid_signs = nullptr;
+  Signal addend{};
+  float post_slope = 1;
+  std::uint8_t* post_signs = nullptr;
+  MutableSignal result{};
+
+  template <class Lanes>
+  ATROUS_INLINE void run(Place place) const {
+    const ChannelNorm own = norm == nullptr ? ChannelNorm{} : norm[place.channel];
+    for_each_span<Lanes>(extent, place, [&](auto span) {
+      auto values = span.read(x);
+      const auto more = span.read(addend);
+      if (norm != nullptr) {
+        for_each_in_pack(
+            [&](int i) { values.at[i] = (values.at[i] - own.mean) * own.scale + own.shift; });
+      }
+      if (mid_slope != 1) span.write_signs(mid_signs, rectify<Lanes>(mid_slope, values));
+      if (addend.data != nullptr) for_each_in_pack([&](int i) { values.at[i] += more.at[i]; });
+      if (post_slope != 1) span.write_signs(post_signs, rectify<Lanes>(post_slope, values));
+      span.write(result, values);
+    });
+  }
+};
+
+/// A leaky ReLU's gradient, from its signs, plus an optional addend.
+struct RectifierGradient {
+  Extent extent{};
+  Signal dy{};
+  float slope = 0;
+  const std::uint8_t* signs = nullptr;
+  Signal addend{};
+  MutableSignal dx{};
+
+  template <class Lanes>
+  ATROUS_INLINE void run(Place place) const {
+    using Values = typename Lanes::Math::Values;
+    for_each_span<Lanes>(extent, place, [&](auto span) {
+      const auto passes = span.read_signs(signs);
+      const auto gradients = span.read(dy);
+      auto totals = span.read(addend);
+      for_each_in_pack([&](int i) {
+        const Values damped = slope == 0 ? Values{} : gradients.at[i] * slope;
+        totals.at[i] += (passes & (1 << i)) != 0 ? gradients.at[i] : damped;
+      });
+      span.write(dx, totals);
+    });
+  }
+};
+
+/// Whether ActivationGradient takes the activation's output in place of its input.
+inline bool keeps_output(Activation activation) {
+  return pass::with_definition<pass::ExactMath<float>>(
+      activation, 0, 0,
+      []<class Definition>(Definition) { return HasGradientAtOutput<Definition>; });
+}
+
+/// An activation with its weights, if its kind has any.
+struct Nonlinearity {
+  Activation activation{};
+  Array weight{};
+  Array beta{};
+  bool shares_weights = false;
+
+  /// Returns a function that calls its argument with the channel's definition.
+  template <class Lanes>
+  [[nodiscard]] ATROUS_INLINE auto of_channel(int64_t channel) const {
+    const int64_t index = shares_weights ? 0 : channel;
+    return [kind = activation, own_weight = Lanes::read(weight, index, 1),
+            gain = pass::snake_gain(activation, Lanes::read(beta, index, 0))](auto action) {
+      pass::with_definition<typename Lanes::Math>(kind, own_weight, gain, action);
+    };
+  }
+};
+
+/// Any activation's gradient, plus an optional addend. The parts are those of its weight's gradient
+/// and of its beta's.
+struct ActivationGradient {
+  Extent extent{};
+  Nonlinearity function{};
+  Signal kept{};
+  Signal dy{};
+  Signal addend{};
+  MutableSignal dx{};
+  Parts parts{};
+
+  template <class Lanes>
+  ATROUS_INLINE void run(Place place) const {
+    using Values = typename Lanes::Math::Values;
+    const auto with_definition = function.of_channel<Lanes>(place.channel);
+    Values dweight{};
+    Values dbeta{};
+    for_each_span<Lanes>(extent, place, [&](auto span) {
+      const auto values = span.read(kept);
+      const auto gradients = span.read(dy);
+      auto totals = span.read(addend);
+      with_definition([&](auto definition) {
+        for_each_in_pack([&](int i) {
+          totals.at[i] += gradient(definition, values.at[i], gradients.at[i]);
+          add_weight_gradients(definition, values.at[i], gradients.at[i], dweight, dbeta);
+        });
+      });
+      span.write(dx, totals);
+    });
+    save_sums<Lanes>(parts, extent, place, dweight, dbeta);
+  }
+
+ private:
+  template <class Definition, class Values>
+  ATROUS_INLINE static Values gradient(Definition definition, Values value, Values dy) {
+    if constexpr (requires { definition.gradient_at_output(value, dy); }) {
+      return definition.gradient_at_output(value, dy);
+    } else {
+      return definition.gradient(value, dy);
+    }
+  }
+
+  template <class Definition, class Values>
+  ATROUS_INLINE static void add_weight_gradients(Definition definition, Values x, Values dy,
+                                                 Values& dweight, Values& dbeta) {
+    if constexpr (requires { definition.weight_gradient(x, dy); }) {
+      dweight += definition.weight_gradient(x, dy);
+    }
+    if constexpr (requires { definition.beta_gradient(x, dy); }) {
+      dbeta += definition.beta_gradient(x, dy);
+    }
+  }
+};
+
+}  // namespace atrous::training

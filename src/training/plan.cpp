@@ -1,0 +1,223 @@
+#include "training/plan.hpp"
+
+#include <utility>
+
+#include "graph/arena.hpp"
+#include "graph/refuse.hpp"
+#include "graph/weights.hpp"
+#include "training/jobs/activations.hpp"
+
+namespace atrous::training {
+namespace {
+
+using graph::Pass;
+using graph::refuse;
+using Home = Storage::Home;
+
+/// Far more than any memory, and far from overflow.
+constexpr double max_elements = 0x1p52;
+
+void check(const Plan& plan) {
+  const Program& program = *plan.program;
+  if (plan.goals.inputs.size() != program.inputs.size() ||
+      plan.goals.weights.size() != program.parameters.size()) {
+    refuse("the goals must name ", program.inputs.size(), " inputs and ", program.parameters.size(),
+           " sets of weights");
+  }
+  const int64_t batch = plan.shape.batch;
+  if (batch < 1) refuse("training needs a batch of at least 1, but it is ", batch);
+  double elements = 0;
+  for (const Operation& operation : program.operations) {
+    const Extent extent = plan.extent_of(operation);
+    elements += static_cast<double>(extent.channels) * static_cast<double>(row_stride(extent));
+    const auto* const measure = operation.ending<Pass::Measure>();
+    const bool is_batch = operation.layer
+                              ? program.layer_of(operation).norm == Norm::batch
+                              : measure != nullptr && measure->norm.statistics == Statistics::batch;
+    if (is_batch && batch == 1 && plan.length_of(operation.x) == 1) {
+      refuse("batch statistics need more than 1 value per channel");
+    }
+  }
+  if (elements * static_cast<double>(batch) > max_elements) {
+    refuse("the network's tensors are too large");
+  }
+}
+
+/// Decides what the backward pass will need.
+class Keeper {
+ public:
+  explicit Keeper(Plan& plan)
+      : plan_(plan),
+        program_(*plan.program),
+        is_differentiated_(
+            find_differentiated(program_, plan.goals.inputs,
+                                [&](const Operation& operation) { return trains(operation); })) {}
+
+  void keep_for(const Operation& operation) {
+    if (operation.layer) return keep_for_layer(operation);
+    Notes& notes = plan_.notes[operation.result];
+    const Kind kind = kind_of(operation);
+    if (const std::size_t bytes = table_bytes(operation); bytes > 0) notes.table = note(bytes);
+    if (!is_differentiated_[operation.result]) return;
+
+    if (kind == Kind::rectify) notes.mid_signs = note_signs(operation);
+    if (kind == Kind::softmax) keep({operation.result});
+    if (kind == Kind::filter && trains(operation)) keep(operation.x);
+    if (kind == Kind::activate) {
+      keep(keeps_output(step_of(operation).settings.activation) ? View{operation.result}
+                                                                : operation.x);
+    }
+    if (kind == Kind::normalize &&
+        (trains(operation) || measures(step_of(operation).settings.statistics))) {
+      keep(operation.x);
+    }
+    if (kind == Kind::multiply) {
+      const View operand = step_of(operation).operand.value_or(View{});
+      if (is_differentiated_[operand.tensor]) keep(operation.x);
+      if (is_differentiated_[operation.x.tensor]) keep(operand);
+    }
+  }
+
+ private:
+  [[nodiscard]] bool trains(const Operation& operation) const {
+    const auto is_goal = [&](std::optional<int> set) { return set && plan_.goals.weights[*set]; };
+    return is_goal(weights_of(program_, operation)) ||
+           is_goal(norm_weights_of(program_, operation));
+  }
+
+  void keep(View view) { plan_.storage[view.tensor].is_kept = true; }
+
+  std::size_t note(std::size_t bytes) {
+    std::size_t& size = plan_.saved_bytes.front();
+    return std::exchange(size, size + round_up(bytes, graph::Arena::alignment));
+  }
+  std::size_t note_signs(const Operation& operation) {
+    return note(plan_.extent_of(operation).sign_bytes());
+  }
+
+  void keep_for_layer(const Operation& operation) {
+    const Layer& layer = program_.layer_of(operation);
+    Notes& notes = plan_.notes[operation.result];
+    if (!layer.post.is_identity() && is_differentiated_[operation.result]) {
+      notes.post_signs = note_signs(operation);
+    }
+    if (!trains(operation) && !is_differentiated_[operation.x.tensor]) return;
+    keep(operation.x);
+    if (!layer.mid.is_identity()) notes.mid_signs = note_signs(operation);
+    if (layer.norm != Norm::none) notes.table = note(layer.in_channels * sizeof(ChannelNorm));
+  }
+
+  [[nodiscard]] std::size_t table_bytes(const Operation& operation) const {
+    const int64_t channels = operation.x.channels;
+    if (const auto* const filter = operation.ending<Pass::Filter>()) {
+      const bool is_needed = is_differentiated_[operation.x.tensor];
+      return is_needed ? channels * filter->layer.kernel_size * sizeof(float) : 0;
+    }
+    if (const auto* const measure = operation.ending<Pass::Measure>()) {
+      if (has_channel_table(measure->norm.statistics)) return 0;
+      const bool is_group = measure->norm.statistics == Statistics::group;
+      const int64_t count = is_group ? measure->norm.groups : plan_.length_of(operation.x);
+      return plan_.shape.batch * count * sizeof(pass::Moments);
+    }
+    const bool has_table = kind_of(operation) == Kind::normalize &&
+                           has_channel_table(step_of(operation).settings.statistics);
+    return has_table ? channels * sizeof(ChannelNorm) : 0;
+  }
+
+  Plan& plan_;
+  const Program& program_;
+  std::vector<bool> is_differentiated_;
+};
+
+/// A strided layer's phases are a second copy of its input, which stock PyTorch does without.
+void remake_phases(Plan& plan) {
+  const Program& program = *plan.program;
+  std::vector<int> reads(program.channels.size());
+  for (const Operation& operation : program.operations) {
+    operation.for_each_operand([&](View view) { ++reads[view.tensor]; });
+  }
+  for (const Operation& operation : program.operations) {
+    Storage& phases = plan.storage[operation.result];
+    if (kind_of(operation) != Kind::spread || !phases.is_kept) continue;
+    Storage& source = plan.storage[operation.x.tensor];
+    const pass::Spread& spread = end_of<Pass::Map>(operation).spread;
+    if (source.is_kept || source.home != Home::workspace || reads[operation.x.tensor] > 1 ||
+        spread.phases > spread.stride) {
+      source.is_kept = true;
+      phases = {.remaker = &operation};
+    }
+  }
+}
+
+/// A result goes straight to an output that is all that is needed of it.
+void house_inputs_and_outputs(Plan& plan) {
+  const Program& program = *plan.program;
+  for (std::size_t i = 0; i < program.inputs.size(); ++i) {
+    plan.storage[program.inputs[i]] = {.home = Home::input, .index = i};
+  }
+  for (std::size_t i = 0; i < program.outputs.size(); ++i) {
+    const View output = program.outputs[i];
+    Storage& storage = plan.storage[output.tensor];
+    const bool is_all = program.has_all_channels(output) &&
+                        plan.ranges.needed(output.tensor) == plan.ranges.extent(output);
+    if (is_all && storage.home == Home::workspace) storage = {.home = Home::output, .index = i};
+  }
+}
+
+}  // namespace
+
+Plan::Plan(std::shared_ptr<const Program> shared_program, NetworkShape network_shape,
+           TrainingGoals training_goals, const Context& context)
+    : program(std::move(shared_program)),
+      shape(std::move(network_shape)),
+      goals(std::move(training_goals)),
+      backend(selected_backend(context)),
+      ranges(*program, shape.lengths),
+      storage(program->channels.size()),
+      notes(storage.size()),
+      saved_bytes{graph::derived_bytes(*program, shape.type)} {
+  check(*this);
+  house_inputs_and_outputs(*this);
+  Keeper keeper(*this);
+  for (const Operation& operation : program->operations) keeper.keep_for(operation);
+  remake_phases(*this);
+  for (const Operation& operation : program->operations) {
+    Storage& result = storage[operation.result];
+    // Whether a cropped output is all that is computed depends on the shape. What is kept must not.
+    const bool is_output =
+        result.home == Home::output && program->is_whole(program->outputs[result.index]);
+    if (!result.is_kept || is_output) continue;
+    result.home = Home::saved;
+    result.index = saved_bytes.size();
+    saved_bytes.push_back(bytes_of(extent_of(operation)));
+  }
+}
+
+Range Plan::read_by_layer(const Operation& operation) const {
+  const Range window = window_of(program->layer_of(operation), ranges.needed(operation.result));
+  return intersection(window, {0, length_of(operation.x)});
+}
+
+Problem Plan::problem_of(const Operation& operation) const {
+  const Layer& layer = program->layer_of(operation);
+  const Range window = graph::window_of(layer, ranges.needed(operation.result));
+  const Range read = read_by_layer(operation);
+  Problem problem = graph::problem_of(layer, read.size());
+  problem.batch = shape.batch;
+  problem.type = shape.type;
+  problem.allow_tf32 = shape.allow_tf32;
+  problem.pad_left = read.first - window.first;
+  problem.pad_right = window.end - read.end;
+  return problem;
+}
+
+int64_t row_stride(const Extent& extent) {
+  constexpr int64_t chunk_bytes = 16;
+  return extent.length == 1 ? 1 : round_up(extent.length, chunk_bytes / size_of(extent.type));
+}
+
+std::size_t bytes_of(const Extent& extent) {
+  return extent.batch * extent.channels * row_stride(extent) * size_of(extent.type);
+}
+
+}  // namespace atrous::training

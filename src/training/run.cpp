@@ -1,0 +1,118 @@
+#include "training/run.hpp"
+
+#include "backends.hpp"
+
+namespace atrous::training {
+namespace {
+
+using Home = Storage::Home;
+
+/// Gives a rehearsal pointers that are not null. Nothing follows them.
+std::byte* imagined_workspace() {
+  alignas(workspace_alignment) static std::byte start;
+  return &start;
+}
+
+MutableSignal laid_out(void* data, const Extent& extent) {
+  return MutableSignal::dense(data, extent.channels, row_stride(extent));
+}
+
+}  // namespace
+
+Run::Run(const Plan& own_plan, const TrainingArgs& own_args, const Context& own_context, Mode mode)
+    : plan(own_plan),
+      program(*plan.program),
+      args(own_args),
+      context(own_context),
+      weights(program, args.network.weights, plan.shape.type, note<std::byte>(0)),
+      kernels(selected_kernels(context)),
+      passes(pass_kernels(plan.backend)),
+      jobs(job_runner(plan.backend)),
+      mode_(mode),
+      inner_(context),
+      workspace_(mode == Mode::real ? static_cast<std::byte*>(context.workspace)
+                                    : imagined_workspace()),
+      tensors_(plan.storage.size()) {
+  for (std::size_t i = 0; i < program.inputs.size(); ++i) {
+    const auto [data, batch_stride, channel_stride] = args.network.inputs[i];
+    tensors_[program.inputs[i]].buffer = {{const_cast<void*>(data), batch_stride, channel_stride}};
+  }
+  for (const Operation& operation : program.operations) {
+    const Storage& storage = plan.storage[operation.result];
+    auto& [buffer, first] = tensors_[operation.result];
+    first = plan.ranges.needed(operation.result).first;
+    if (storage.home == Home::output) buffer.signal = args.network.outputs[storage.index];
+    if (storage.home == Home::saved) {
+      buffer.signal = laid_out(args.saved[storage.index], plan.extent_of(operation));
+    }
+  }
+}
+
+Block Run::take_bytes(std::size_t bytes) {
+  const std::size_t offset = arena_.take(bytes);
+  return {workspace_ + offset, [this, offset](void* /*data*/) { arena_.release(offset); }};
+}
+
+Buffer Run::take(const Extent& extent) {
+  Block block = take_bytes(bytes_of(extent));
+  return {laid_out(block.get(), extent), std::move(block)};
+}
+
+void Run::house(const Operation& operation) {
+  if (plan.storage[operation.result].home != Home::workspace) return;
+  tensors_[operation.result].buffer = take(plan.extent_of(operation));
+}
+
+MutableSignal Run::moved(MutableSignal signal, int64_t channels, int64_t positions) const {
+  const int64_t elements = channels * signal.channel_stride + positions;
+  signal.data = static_cast<std::byte*>(signal.data) + elements * size_of(plan.shape.type);
+  return signal;
+}
+
+MutableSignal Run::signal(View view, int64_t first) const {
+  const Tensor& tensor = tensors_[view.tensor];
+  return moved(tensor.buffer.signal, view.first_channel, view.left + first - tensor.first);
+}
+
+MutableSignal Run::result_of(const Operation& operation) const {
+  return tensors_[operation.result].buffer.signal;
+}
+
+Signal Run::operand_of(const Operation& operation, View view) const {
+  return signal(view, plan.length_of(view) == 1 ? 0 : tensors_[operation.result].first);
+}
+
+pass::Step Run::combination(const Operation& operation) const {
+  pass::Step step = step_of(operation).settings;
+  const View operand = step_of(operation).operand.value_or(View{});
+  step.operand = operand_of(operation, operand);
+  if (operand.channels == 1) step.operand.channel_stride = 0;
+  return step;
+}
+
+void Run::launch(const RowJob& job) {
+  if (mode_ == Mode::real) jobs.run(job, context);
+}
+void Run::launch(const ItemJob& job) {
+  if (mode_ == Mode::real) jobs.run(job, context);
+}
+void Run::launch(const pass::Map& map) {
+  if (mode_ == Mode::real) passes.map(map, context);
+}
+void Run::launch(const pass::Filter& filter) {
+  if (mode_ == Mode::real) passes.filter(filter, context);
+}
+
+void Run::move(const Operation& operation) {
+  const auto& end = end_of<graph::Pass::Map>(operation);
+  const Extent extent = plan.extent_of(operation);
+  const Signal x = signal(operation.x);
+  pass::Map map{end.merges() ? values(x, extent.channels, extent.length)
+                             : values(x, operation.x.channels, plan.length_of(operation.x)),
+                end.merge, end.spread, result_of(operation)};
+  map.spread.length = extent.length;
+  if (end.rest) map.merge.rest = signal(*end.rest);
+  launch(map);
+}
+
+}  // namespace atrous::training

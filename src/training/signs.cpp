@@ -1,0 +1,52 @@
+#include "training/signs.hpp"
+
+#include <utility>
+
+#include "atrous/training.hpp"
+#include "backends.hpp"
+#include "training/jobs.hpp"
+#include "validate.hpp"
+
+namespace atrous::training {
+
+void forward_with_signs(Problem problem, ForwardArgs args, LayerSigns signs,
+                        const Context& context) {
+  Rectify rectify{.extent = output_extent(problem), .x = args.y};
+  const bool hides_mid = args.residual.data != nullptr || !problem.post.is_identity();
+  if (signs.mid != nullptr && hides_mid) {
+    // The kernel stops at the bias, and the job does the rest.
+    rectify.mid_slope = std::exchange(problem.mid, {}).slope;
+    rectify.addend = std::exchange(args.residual, {});
+    rectify.post_slope = std::exchange(problem.post, {}).slope;
+    rectify.mid_signs = signs.mid;
+    rectify.post_signs = signs.post;
+    rectify.result = args.y;
+  } else {
+    // The last activation's output has the signs of its input.
+    rectify.post_slope = (signs.mid != nullptr ? problem.mid : problem.post).slope;
+    rectify.post_signs = signs.mid != nullptr ? signs.mid : signs.post;
+  }
+  selected_kernels(context).forward(problem, args, context);
+  if (signs.mid != nullptr || signs.post != nullptr) {
+    job_runner(selected_backend(context)).run(rectify, context);
+  }
+}
+
+}  // namespace atrous::training
+
+namespace atrous {
+
+std::size_t mid_signs_bytes(const Problem& problem) {
+  validate(problem);
+  return problem.mid.is_identity() ? 0 : training::output_extent(problem).sign_bytes();
+}
+
+void forward(const Problem& problem, const ForwardArgs& args, void* mid_signs,
+             const Context& context) {
+  if (mid_signs == nullptr || mid_signs_bytes(problem) == 0) return forward(problem, args, context);
+  validate(problem, args);
+  validate_workspace(context, forward_workspace_bytes(problem, context));
+  training::forward_with_signs(problem, args, {static_cast<std::uint8_t*>(mid_signs)}, context);
+}
+
+}  // namespace atrous

@@ -1,0 +1,27 @@
+# Adds networks' training to the `atrous` target, and its jobs to each back end that it has.
+target_sources(atrous PRIVATE
+  src/cpu/training/job_runner.cpp
+  src/training/backward.cpp
+  src/training/backward_layers.cpp
+  src/training/backward_steps.cpp
+  src/training/forward.cpp
+  src/training/gradients.cpp
+  src/training/jobs.cpp
+  src/training/plan.cpp
+  src/training/program.cpp
+  src/training/run.cpp
+  src/training/signs.cpp
+  src/training/training.cpp)
+
+foreach(name portable avx2 avx512)
+  get_property(flags SOURCE src/cpu/simd/${name}.cpp PROPERTY COMPILE_OPTIONS)
+  if(flags)
+    target_sources(atrous PRIVATE src/cpu/training/${name}.cpp)
+    set_property(SOURCE src/cpu/training/${name}.cpp PROPERTY COMPILE_OPTIONS ${flags})
+  endif()
+endforeach()
+
+if(TARGET atrous_sm80)
+  add_cuda_library(atrous_training src/cuda/training/job_runner.cu
+                   -gencode=arch=compute_90,code=sm_90 ${mma_code})
+endif()
