@@ -16,6 +16,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 from torch.fx import _symbolic_trace
 from torch.nn import functional
 from torch.nn.modules import module as _registry
+from torch.nn.utils import parametrizations, parametrize
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
@@ -108,6 +109,21 @@ _calls_are_stock = _unchanged(
     {f"nn.{layer}.{name}": _registry for layer in _LAYERS for name in ("__call__", "_call_impl")},
     {},
 )
+
+
+_parametrizing_is_stock = _unchanged(
+    {
+        "nn.utils.parametrize.ParametrizationList.forward": parametrize,
+        "nn.utils.parametrizations._WeightNorm.forward": parametrizations,
+    },
+    {"torch._weight_norm": _ATEN},
+)
+
+
+def weight_norm_is_stock() -> bool:
+    """Whether the parametrization computes its weight on each read, and nothing watches that."""
+    is_watched = has_global_hooks() or not _calls_are_stock()
+    return _parametrizing_is_stock() and not (parametrize._cache_enabled or is_watched)
 
 
 def _is_traced() -> bool:

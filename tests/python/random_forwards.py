@@ -12,6 +12,7 @@ from collections import Counter
 
 import numpy as np
 import torch
+from fuse_oracle import aliasing, layout, unsettle
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -38,6 +39,27 @@ LAYERS = [
     *("getattr(m, f'con{m.letter}')(A)", "(lambda v, k=2: m.conv(v) * k)(A)"),
     *("checkpoint(m.inner, A, use_reentrant=False)", "A * float(B.detach().max() > -99)"),
     *("(A if Q else B)", "(T if Q else A)", "[A, T][Q and 1 or 0]", "{'u': T, 'v': B}[m.key]"),
+]
+# What only a network takes, and what comes close.
+STEPS = [
+    *("m.conv(A)", "m.conv(A)", "m.depthwise(A)", "m.up(m.down(A))[..., : A.size(-1)]"),
+    *("m.valid(F.pad(A, (1, 1), 'reflect'))", "m.valid(F.pad(A, (2, 0), 'circular'))"),
+    *("F.gelu(A)", "F.silu(A, True)", "F.elu(A)", "A.tanh_()", "m.prelu(A)", "A.softmax(1)"),
+    *("A + torch.sin(m.alpha * A) ** 2 / (m.alpha + 0.1)", "A * m.alpha - m.shift", "1 - A / 3"),
+    *("m.group(A)", "m.layer(A.transpose(1, 2)).transpose(1, 2)", "m.norm(A.sigmoid())"),
+    *("F.glu(m.widen(A), 1)", "(h := m.widen(A).chunk(2, 1))[0].tanh() * h[1].sigmoid()"),
+    *("m.widen(A)[:, WIDTH:]", "A * B.sigmoid()", "A[:, :1].tanh() * B", "A + B[..., :1]"),
+    *("A - B", "0.0 + A", "A * 1", "A + torch.zeros_like(B)", "torch.ones_like(A)", "A.sub_(B)"),
+    *("A.mT.contiguous().mT", "A.mT.tanh().mT", "A.reshape(A.shape)", "A.softmax(2)", "A.sin()"),
+    *(
+        "A + B[:1]",
+        "A * (B > -99)",
+        "A.flip(1)",
+        "A.mul_(B.sigmoid())",
+        "A[:, :]",
+        "A.contiguous()",
+    ),
+    *("A + B", "m.conv(A).relu_().add_(B)", "m.inner(A)", "F.pad(A[..., 1:], (0, 1), 'replicate')"),
 ]
 CONDITIONS = [
     *("m.flag", "not m.training", "m.gain > 1", "m.config.slope < 0.15", "mask is None"),
@@ -70,7 +92,7 @@ STATEMENTS = [
 RESULTS = ["A", "A, B", "[A, {'b': B}]", "A, B.shape[-1]", "A, m.items", "T"]
 
 SCAFFOLD = """
-SLOPE = 0.2
+SLOPE, WIDTH = 0.2, 3
 
 def helper(v, by=1.5):
     return v * by
@@ -125,7 +147,7 @@ CHANGES = [
 ]
 
 
-def fill(rng, template, depth=0):
+def fill(rng, template, layers, depth=0):
     """Replaces each capital that stands alone."""
     names = {"A": rng.choice("xyyzz"), "B": rng.choice("xyz")}
     pieces, previous = [], " "
@@ -136,16 +158,20 @@ def fill(rng, template, depth=0):
         if is_alone and letter in names:
             text = names[letter]
         elif is_alone and letter in "TQS":
-            choices = {"T": LAYERS, "Q": CONDITIONS, "S": STATEMENTS}[letter]
-            text = fill(rng, rng.choice(choices if depth < 3 else choices[:2]), depth + 1)
+            choices = {"T": layers, "Q": CONDITIONS, "S": STATEMENTS}[letter]
+            text = fill(rng, rng.choice(choices if depth < 3 else choices[:2]), layers, depth + 1)
             text = text.replace("\n", "\n    ") if letter == "S" else f"({text})"
         pieces.append(text)
     return "".join(pieces)
 
 
-def write_forward(rng):
-    body = [fill(rng, rng.choice(STATEMENTS)) for _ in range(rng.randint(1, 5))]
-    body = ["z = m.conv(x)", *body, f"return {fill(rng, rng.choice(RESULTS))}"]
+def write_forward(rng, in_inference):
+    """One for inference has more steps, and little else."""
+    layers = STEPS if in_inference else LAYERS + STEPS[::2]
+    statements = ["A = T"] * 6 + ["A += T", "A = T + B"] if in_inference else STATEMENTS
+    count = rng.randint(3, 10) if in_inference else rng.randint(1, 5)
+    body = [fill(rng, rng.choice(statements), layers) for _ in range(count)]
+    body = ["z = m.conv(x)", *body, f"return {fill(rng, rng.choice(RESULTS), layers)}"]
     return "def forward(m, x, y, mask=None):\n" + textwrap.indent("\n".join(body), "    ")
 
 
@@ -167,6 +193,11 @@ def make_scope(forward, seed, device):
     m = scope["m"] = scope["Unit"]()
     m.conv, m.even = conv(3, padding=1), conv(2, padding="same")
     m.valid, m.wide = conv(3), conv(3, padding=2)
+    m.down, m.up = conv(3, 2, 1), nn.ConvTranspose1d(WIDTH, WIDTH, 4, 2, 1)
+    m.depthwise, m.widen = conv(3, padding=1, groups=WIDTH), nn.Conv1d(WIDTH, 2 * WIDTH, 1)
+    m.prelu, m.group, m.layer = nn.PReLU(WIDTH), nn.GroupNorm(1, WIDTH), nn.LayerNorm(WIDTH, 0.1)
+    m.alpha = nn.Parameter(torch.rand(WIDTH, 1) + 0.5)
+    unsettle(m)
     m.norm, m.act, m.inner = make_norm(), nn.ReLU(), scope["Inner"]()
     m.inner.norm, m.inner.conv = make_norm(), conv(1)
     m.block = atrous.DilatedResidualBlock(WIDTH, dilation=2)
@@ -188,7 +219,7 @@ def leaves(value):
     return [value]
 
 
-def observe(m, data, same_input, mask, gradients):
+def observe(m, data, same_input, mask, gradients, with_layout):
     """What a caller can see of a call, and of its backward pass. An error is seen as None."""
     torch.manual_seed(0) if data.is_cuda else torch.default_generator.manual_seed(0)
     leaf = data.clone().requires_grad_(gradients)
@@ -200,6 +231,8 @@ def observe(m, data, same_input, mask, gradients):
     except (RuntimeError, IndexError, AttributeError):
         return None, None
     seen = [*result, x, y, *m.buffers(), getattr(m, "cache", None), m.calls, *m.log, *m.items]
+    tensors = [item for item in (*result, x, y) if isinstance(item, torch.Tensor)]
+    seen += [*map(layout, tensors), aliasing(tensors)] * with_layout
     seen = [item.detach().clone() if isinstance(item, torch.Tensor) else item for item in seen]
     outputs = [item for item in result if isinstance(item, torch.Tensor) and item.requires_grad]
     if not outputs:
@@ -229,20 +262,22 @@ def differ(actual, expected):
     return False
 
 
-def find_fault(seed, draw, device, tally):
+def find_fault(seed, draw, device, tally, in_inference):
     """Describes where the twins differ. `draw` picks the numbers, and `seed` all else."""
     rng = random.Random(seed)
-    source = write_forward(rng)
+    source = write_forward(rng, in_inference)
     code = compile(source, "<forward>", "exec")
     stock, fused = (make_scope(code, 2 * seed + draw, device) for _ in range(2))
     atrous.fuse(fused["m"])
     story = [source]
-    for change in (rng.choice(["m.eval()", "pass"]), *rng.choices(CHANGES, k=rng.randint(1, 2))):
+    first = "m.eval()" if in_inference else rng.choice(["m.eval()", "pass"])
+    for change in (first, *rng.choices(CHANGES, k=1 if in_inference else rng.randint(1, 2))):
         for scope in (stock, fused):
             exec(change, scope)
         data = torch.randn(2, 2, WIDTH, rng.choice((6, 7)), device=device)
-        options = rng.random() < 0.3, rng.random() < 0.2, rng.random() < 0.5
-        story += [change, f"call with same_input, mask, gradients = {options}"]
+        gradients = rng.random() < 0.5 and not in_inference
+        options = rng.random() < 0.3, rng.random() < 0.2, gradients, in_inference
+        story += [change, f"call with same_input, mask, gradients, with_layout = {options}"]
         with atrous.use_backend("pytorch"):  # For the twin's own DilatedResidualBlock.
             expected, expected_gradients = observe(stock["m"], data, *options)
         actual, gradients = observe(fused["m"], data, *options)
@@ -259,16 +294,16 @@ def find_fault(seed, draw, device, tally):
     return None
 
 
-def check(seeds, device="cpu"):
+def check(seeds, device="cpu", in_inference=False):
     """Counts the calls of each tier, and raises at the first fault."""
     tally = Counter()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for seed in seeds:
             # An input within rounding of zero flips a ReLU, but not with two sets of numbers.
-            if find_fault(seed, 0, device, tally):
+            if find_fault(seed, 0, device, tally, in_inference):
                 tally["drawn again"] += 1
-                fault = find_fault(seed, 1, device, tally)
+                fault = find_fault(seed, 1, device, tally, in_inference)
                 assert fault is None, f"seed {seed}:\n{fault}"
     return tally
 
@@ -277,4 +312,6 @@ if __name__ == "__main__":
     first, count = map(int, sys.argv[1:])
     torch.set_num_threads(1)
     torch.backends.mkldnn.enabled = False  # It is slow on tiny tensors.
-    print(f"{count} forwards passed. Calls: {dict(check(range(first, first + count)))}")
+    for inference in (False, True):
+        calls = check(range(first, first + count), in_inference=inference)
+        print(f"{count} forwards passed. Calls: {dict(calls)}")

@@ -20,6 +20,8 @@ import atrous
 
 Pair = collections.namedtuple("Pair", "first second")
 Colour = enum.Enum("Colour", "RED BLUE")
+Side = enum.Enum("Side", {"LEFT": "left", "RIGHT": "right"}, type=str)
+Level = enum.IntEnum("Level", "LOW HIGH")
 
 
 class Config:
@@ -90,6 +92,8 @@ EXACT = {
     "shapes as sequences": lambda m, x: [*reversed(x.shape), x.shape.numel(), 6 in x.shape],
     "config": lambda m, x: [m.config.alias, bool(m.config), getattr(m.config, "no", 4)],
     "records": lambda m, x: [m.pair.second, m.colour is Colour.RED, m.colour == Colour.BLUE],
+    "enums of strings": lambda m, x: [m.side == "left", m.side in ("up", Side.RIGHT), m.side.value],
+    "enums of integers": lambda m, x: [m.level == 2, m.level != Level.LOW, m.level.name],
     "arguments": lambda m, x: [arguments(1, 2, d=3), arguments(*range(5), d=1, **m.extra)],
     "partial": lambda m, x: m.partial(1, e=7),
     "loops": lambda m, x: loops(m),
@@ -126,6 +130,7 @@ def model_of(question):
         return y, answers
 
     model = build(forward, conv=conv(), unit=Unit(), config=Config(), colour=Colour.RED)
+    model.side, model.level = Side.LEFT, Level.HIGH
     model.alias, model.method = model.conv, model.unit.forward
     model.items, model.others, model.table = [1, 2], [1, 2], {"b": 2}
     model.pair, model.number = Pair(1000.5, 2), float("1000.5")
@@ -206,3 +211,7 @@ def test_a_lone_layer_and_a_direct_call_of_forward():
 def test_random_forwards(first, device, no_tf32):
     calls = random_forwards.check(range(first, first + 50), device.type)
     assert min(calls["captured"], calls["as written"]) > 25
+
+
+def test_random_forwards_in_inference(device, no_tf32):
+    assert random_forwards.check(range(60), device.type, in_inference=True)["captured"] > 80

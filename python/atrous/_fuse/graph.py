@@ -68,6 +68,17 @@ class Call(NamedTuple):
     options: dict[str, Any]
 
 
+def piece_sizes(call: Call, whole: int) -> list[int]:
+    """Of a valid call of `chunk` or `split`, on an axis of that size."""
+    given = call.options["chunks" if call.name == "chunk" else "sizes"]
+    if not isinstance(given, int):
+        return list(given)
+    if whole == 0:
+        return [0] * (given if call.name == "chunk" else 1)
+    each = -(-whole // given) if call.name == "chunk" else given
+    return [min(each, whole - start) for start in range(0, whole, each)]
+
+
 @dataclass(eq=False)
 class Node:
     """One call. `target` is a function, a layer, or the name of a method of the first argument."""

@@ -24,6 +24,7 @@ from atrous._norm import read_norm
 # Restoring a cropped output's margins is a pass over it, so it must be small beside its input.
 _NARROW = 4
 _MOST_PLANS = 64  # Paddings that depend on the length need one for each value.
+_UNKNOWN = object()
 _SIGNAL_TYPES = frozenset((Tensor, nn.Parameter))
 
 # Gives what `NetworkStep.run` returns if a network can't take the given nodes.
@@ -79,14 +80,15 @@ class NetworkStep:
         try:
             factors = [(x.shape, x.dtype) for x in parameters[: self._stretch.factor_count]]
             key = describe(signals), sizes, tuple(settings), narrow, *factors
-            plan = self._plans[key] if key in self._plans else self._plan(key, signals, values)
-        except (RuntimeError, TypeError, AttributeError):  # Such as for a sparse tensor.
+        except (RuntimeError, AttributeError):  # Such as for a nested tensor, or None.
             return None
+        if (plan := self._plans.get(key, _UNKNOWN)) is _UNKNOWN:
+            plan = self._plan(key, signals, values)
         if type(plan) is not Plan:
             return plan
         outputs = self._run(plan, signals, values, narrow is not None)
         if outputs is None and plan.shapes != _shapes(values):
-            del self._plans[key]
+            self._plans.pop(key, None)
             return self.run(signals, parameters, sizes, norms, usual)
         return outputs
 

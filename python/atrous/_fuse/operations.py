@@ -40,7 +40,7 @@ class Operation(NamedTuple):
             return convolutions.describe(self.options["geometry"], self.options["geometry"].padding)
         if self.name == "activate":
             is_leaky = self.node.kind is Kind.ACTIVATION
-            return self.node.detail.name() if is_leaky else self.options["label"]
+            return str(self.node.detail.name() if is_leaky else self.options["label"])
         if self.name == "pad":
             return f"{self.options['mode']} padding"
         return "" if self.is_free or self.name == "exp" else self.name

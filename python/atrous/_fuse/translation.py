@@ -15,7 +15,7 @@ from torch import Tensor
 
 from atrous import _layer, _network
 from atrous._fuse import convolutions
-from atrous._fuse.graph import Geometry, Node, Obstacle
+from atrous._fuse.graph import Geometry, Node, Obstacle, piece_sizes
 from atrous._fuse.operations import Operation
 from atrous._fuse.signals import ONE_POSITION, Extent, Lengths, Precision, Signal
 from atrous._fuse.stretch import Operand, Stretch
@@ -254,16 +254,18 @@ class Translation:
         y = self.graph.channels(x.number, kept.start, len(kept))
         return x._replace(number=y, channels=len(kept))
 
-    def _chunk(self, x: Signal, chunks: Any, dim: Any) -> list[Signal]:
-        is_count = type(chunks) is int and chunks > 0
-        return self._split(x, -(-x.channels // chunks) if is_count else None, dim)
+    def _split(self, x: Signal, dim: Any, **given: Any) -> list[Signal]:
+        (counts,) = given.values()
+        counts = counts if isinstance(counts, list | tuple) and "sizes" in given else [counts]
+        if not all(type(count) is int and count > 0 for count in counts):
+            raise Refusal("its sizes are not positive integers", _AXES)
+        return self._pieces(x, piece_sizes(self._node.call, x.channels), dim)
 
-    def _split(self, x: Signal, sizes: Any, dim: Any) -> list[Signal]:
+    _chunk = _split
+
+    def _pieces(self, x: Signal, sizes: list[int], dim: Any) -> list[Signal]:
         self._over_channels(x, dim)
-        if type(sizes) is int and sizes > 0:
-            sizes = [min(sizes, x.channels - start) for start in range(0, x.channels, sizes)]
-        is_list = isinstance(sizes, list | tuple) and all(type(size) is int for size in sizes)
-        if not is_list or sum(sizes) != x.channels:
+        if sum(sizes) != x.channels:
             raise Refusal("its sizes don't fit the channels", _AXES)
         bounds = itertools.pairwise([0, *itertools.accumulate(sizes)])
         return [self._some_channels(x, range(start, stop)) for start, stop in bounds]
@@ -300,7 +302,7 @@ class Translation:
         return self._maybe_wider(x)._replace(number=y)
 
     def _glu(self, x: Signal, dim: Any) -> Signal:
-        value, gate = self._split(x, [x.channels // 2] * 2, dim)
+        value, gate = self._pieces(x, [x.channels // 2] * 2, dim)
         opened = self.graph.activate(gate.number, Activation(_layer.SIGMOID, 1.0))
         return value._replace(number=self.graph.product(value.number, opened))
 
@@ -332,6 +334,9 @@ class Translation:
     def _normalize(
         self, x: Signal, statistics: int, groups: int, eps: float, *affine: Node | None
     ) -> Signal:
+        types = {self._tensor(parameter).dtype for parameter in affine if parameter is not None}
+        if types - {self._setting.dtype} and not self._setting.is_autocast:
+            self._refuse(Obstacle("its parameters have another type", "Convert them too."))
         self._pick(*affine)
         norm = Norm(float(eps), *(parameter is not None for parameter in affine))
         y = self.graph.normalize(x.number, statistics, norm, groups)

@@ -37,7 +37,6 @@ def capture(module: nn.Module, args: Args, kwargs: Kwargs) -> Capture:
         obstacle = Obstacle(str(stop), stop.advice, locate(machine.frames))
     except Exception as error:  # If the real forward raises it too, the user gets it from there.
         obstacle = Obstacle(f"following it raised {error!r}", MOVE_IT, locate(machine.frames))
-    machine.recorder.integers.require_the_same_buffers()
     machine.frames.clear()
     machine.reader.release()
     machine.guards.release()
@@ -49,3 +48,4 @@ def _run_forward(machine: Machine) -> None:
     forward = attribute(machine, reader.load("module"), "forward")
     result = machine.call(forward, *reader.load("args"), **reader.contents(reader.load("kwargs")))
     machine.graph.finish(machine.recorder.encode_result(result, set()))
+    machine.recorder.integers.require_the_same_buffers()

@@ -3,14 +3,14 @@
 import collections
 import functools
 import types
+from enum import Enum
 from types import FunctionType, MemberDescriptorType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 from torch import nn
 from torch.compiler import is_compiling
-from torch.nn.utils import parametrizations, parametrize
-from torch.nn.utils.weight_norm import WeightNorm
+from torch.nn.utils import parametrize
 
 from atrous._fuse.capture.classify import returns_tensors
 from atrous._fuse.capture.machine import Machine
@@ -27,7 +27,8 @@ from atrous._fuse.capture.values import (
     is_constant,
     is_plain,
 )
-from atrous._fuse.graph import Kind, Node
+from atrous._fuse.capture.weights import current_weight, parametrized_weight
+from atrous._fuse.graph import Kind
 from atrous._interception import is_defined_in
 
 SIZE_METHODS = {"size", "dim", "ndimension", "numel"}
@@ -38,7 +39,9 @@ _ARRAY_ATTRIBUTES = {"shape", "size", "ndim", "sum", "prod", "min", "max", "item
 _NAMES = ("__name__", "__qualname__", "__module__")
 _FIELDS = (MemberDescriptorType, type(collections.namedtuple("Pair", "a b").a))  # type: ignore[attr-defined]
 _METHODS = (FunctionType, types.MethodDescriptorType, types.WrapperDescriptorType)
-_USUAL_LOOKUPS = [vars(cls).get("__getattribute__") for cls in (object, SimpleNamespace, tuple)]
+_USUAL_LOOKUPS = [
+    vars(cls).get("__getattribute__") for cls in (object, SimpleNamespace, tuple, str, int)
+]
 
 
 def class_of(machine: Machine, value: Any) -> type:
@@ -189,7 +192,7 @@ def usual_lookup(machine: Machine, value: Any, name: str) -> Any:
             if not reader.is_plain_tensor(f"{reader.variable(state)}[{name!r}]"):
                 raise Stop(f"{name} is of a tensor subclass", "Use plain tensors.")
             machine.graph.reads_statistics |= state[name].dim() == 1
-            return _current_weight(machine, value, name)
+            return current_weight(machine, value, name)
         if (found := reader.item(state, name)) is not ABSENT:
             return found
     if member is ABSENT:
@@ -245,30 +248,13 @@ def _bind(machine: Machine, member: Any, instance: Any, name: str) -> Any:
     if cls is classmethod:
         return Bound(_inner(machine, member, "__func__"), class_of(machine, instance))
     if cls is property and is_defined_in(member.fget, parametrize):
-        return _current_weight(machine, instance, name)
+        return parametrized_weight(machine, instance, name)
     if cls is property:
         return machine.call(_inner(machine, member, "fget"), instance)
+    if name in ("name", "value") and member is vars(Enum)[name]:
+        return attribute(machine, instance, f"_{name}_")
     if cls in _FIELDS and reader.is_outer(instance):
         return reader.load(f"{reader.variable(instance)}.{name}")
     if _is_descriptor(machine, member) or cls is functools.partial:
         raise Stop(f"it uses .{name}, which is a {cls.__name__}")
     return member
-
-
-def _current_weight(machine: Machine, module: nn.Module, name: str) -> Symbol:
-    """Hooks and parametrizations compute it anew, so it is read where the forward reads it."""
-    owner = Node(machine.reader.variable(module), Kind.INPUT)
-    weight = machine.recorder.record(Kind.WEIGHT, getattr, (owner, name), True)
-    machine.recorder.sizes.shape_probes[weight.node] = _direction(machine, module, name)
-    return weight
-
-
-def _direction(machine: Machine, module: Any, name: str) -> tuple[str, str]:
-    """A test for weight norm, and an expression for its direction, which has the weight's shape."""
-    variable, name_of = machine.reader.variable(module), machine.guards.source.name
-    if parametrize.is_parametrized(module, name):
-        steps, normed = f"{variable}.parametrizations[{name!r}]", parametrizations._WeightNorm
-        return f"len({steps}) == 1 and type({steps}[0]) is {name_of(normed)}", f"{steps}.original1"
-    hooks = f"{variable}._forward_pre_hooks.values()"
-    test = f"[type(h) is {name_of(WeightNorm)} and h.name for h in {hooks}] == [{name!r}]"
-    return test, f"{variable}.{name}_v"

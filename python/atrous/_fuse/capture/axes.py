@@ -1,19 +1,27 @@
 """Says where each axis of a call's result comes from, for the calls that rearrange or resize."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from atrous._fuse.capture.classify import listed
-from atrous._fuse.capture.sizes import Size, size_in
-from atrous._fuse.graph import Call, Node
+from atrous._fuse.capture.sizes import Size, is_a_size, size_in
+from atrous._fuse.graph import Call, Node, nodes_in, piece_sizes
 
 
 class Fixed(NamedTuple):
     size: Size
 
 
+class Portion(NamedTuple):
+    """Some of the source's axis."""
+
+    axis: int
+    size: Callable[[int], int]  # From the size of all of it.
+
+
 # The source's axis, counted from the end, or a size of its own, or None if it isn't known.
-Axis = int | Fixed | None
+Axis = int | Fixed | Portion | None
 # From the source's axes to the result's. It gives None for arguments that it doesn't know.
 Arrange = Callable[[list[Any]], list[Axis] | None]
 
@@ -29,7 +37,7 @@ def axes_of(node: Node) -> tuple[Node, Arrange] | None:
         return None
     source, rest = node.source, listed(node.args[1:])
     if name == "piece" or (name == "getitem" and options.get("index") == 0):
-        return _of_an_item(source)
+        return _of_an_item(source, options["index"])
     if name == "cat" and isinstance(source, list | tuple) and source and type(source[0]) is Node:
         # An empty tensor of one axis can be joined with any other.
         axis = (*rest, node.kwargs.get("dim", 0))[0]
@@ -41,8 +49,8 @@ def axes_of(node: Node) -> tuple[Node, Arrange] | None:
         "permute": lambda axes: [axes[i] for i in rest] if _are_integers(*rest) else None,
         "unsqueeze": lambda axes: _unsqueeze(axes, options["dim"]),
         "getitem": lambda axes: _index(axes, options["index"]),
-        "channels": lambda axes: _replace(axes, (1,), None),
-        "glu": lambda axes: _replace(axes, (options["dim"],), None),
+        "channels": lambda axes: _portion(axes, 1, lambda n: len(range(n)[options["picked"]])),
+        "glu": lambda axes: _portion(axes, options["dim"], lambda n: n // 2),
         **dict.fromkeys(("mean", "var"), lambda axes: _reduce(axes, options)),
         **dict.fromkeys(("view", "reshape"), lambda axes: _resize(rest, [None] * len(rest))),
         "expand": lambda axes: _resize(rest, [None] * (len(rest) - len(axes)) + axes),
@@ -51,12 +59,15 @@ def axes_of(node: Node) -> tuple[Node, Arrange] | None:
     return (source, rules[name]) if name in rules and is_bound and type(source) is Node else None
 
 
-def _of_an_item(items: Any) -> tuple[Node, Arrange] | None:
+def _of_an_item(items: Any, index: int) -> tuple[Node, Arrange] | None:
     while isinstance(items, Node) and items.call.name == "unpack":
         items = items.source
     name, options = items.call if isinstance(items, Node) else ("", {})
     if name in ("chunk", "split") and options:
-        return items.source, lambda axes: _replace(axes, (options["dim"],), None)
+        sizes = functools.partial(piece_sizes, items.call)
+        is_known = not any(nodes_in(options))
+        arrange = functools.partial(_portion, index=options["dim"], size=lambda n: sizes(n)[index])
+        return (items.source, arrange) if is_known else None
     return (items.source, lambda axes: [*axes[:-1], None]) if name == RECURRENT.name else None
 
 
@@ -72,10 +83,15 @@ def _replace(axes: list[Any], indices: tuple[Any, ...], axis: Axis) -> list[Axis
     return axes
 
 
+def _portion(axes: list[Any], index: Any, size: Callable[[int], int]) -> list[Axis] | None:
+    return _replace(axes, (index,), Portion(axes[index], size)) if _are_integers(index) else None
+
+
 def _pad(axes: list[Any], sides: Any) -> list[Axis] | None:
     if not isinstance(sides, tuple | list):
         return None
-    return _replace(axes, tuple(range(-(len(sides) // 2), 0)), None)
+    pairs = enumerate(zip(sides[::2], sides[1::2], strict=True), 1)
+    return _replace(axes, tuple(-index for index, pair in pairs if pair != (0, 0)), None)
 
 
 def _swap(axes: list[Any], first: Any, second: Any) -> list[Axis] | None:
@@ -98,12 +114,11 @@ def _reduce(axes: list[Any], options: dict[str, Any]) -> list[Axis] | None:
 
 
 def _resize(sizes: tuple[Any, ...], unless_given: list[Any]) -> list[Axis] | None:
-    """A size that varies might be -1, so only constants count."""
     known = [size_in(size) for size in sizes]
     if not sizes or len(sizes) != len(unless_given) or (len(sizes) == 1 and known[0] is None):
         return None
     return [
-        default if size == -1 else Fixed(size) if type(size) is int else None
+        default if size == -1 else Fixed(size) if size is not None and is_a_size(size) else None
         for size, default in zip(known, unless_given, strict=True)
     ]
 

@@ -15,6 +15,7 @@ from atrous._fuse.capture.attributes import is_modules_own, registered, special_
 from atrous._fuse.capture.bytecode import Frame
 from atrous._fuse.capture.classify import PARAMETERS, returns_tensors
 from atrous._fuse.capture.machine import TORCH_FOLDER, Args, Kwargs, Machine
+from atrous._fuse.capture.operators import compared_as
 from atrous._fuse.capture.reader import ABSENT
 from atrous._fuse.capture.values import Bound, Function, NativeMethod, OuterCell, Stop, Symbol
 from atrous._fuse.graph import Kind, Node
@@ -73,6 +74,8 @@ def _call_python(machine: Machine, function: FunctionType, args: Args, kwargs: K
     if function is conv_block:
         return _record_conv_block(machine, args, kwargs)
     if _is_functional(function):
+        args = tuple(compared_as(machine, value) for value in args)  # Such as a mode of padding.
+        kwargs = {key: compared_as(machine, value) for key, value in kwargs.items()}
         if code.co_name in PARAMETERS:  # Its defaults decide what it means.
             defaults, name_of = function.__defaults__, machine.guards.source.name
             machine.guards.require(f"{name_of(function)}.__defaults__ is {name_of(defaults)}", None)

@@ -133,7 +133,7 @@ class Integers:
         is_made_here = any(source.target is made for made in CONSTRUCTORS)
         if not is_made_here or type(index) is not int or self._may_have_changed(source):
             return None
-        return _Number(source.source[index], _Type.INDEX)
+        return _Number(source.args[0][index], _Type.INDEX)
 
     def _round(self, name: str, number: _Number | None) -> _Number | None:
         if number is None or number.type in (_Type.INDEX, _Type.BOOL):

@@ -2,6 +2,7 @@
 
 import operator
 from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, ValuesView
+from enum import Enum
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from atrous._fuse.graph import Call, Kind
 
 _SINGLETONS = (type(None), type(...), bool, torch.dtype, torch.layout, torch.memory_format)
 _VIEWS = (KeysView, ValuesView, ItemsView)
+_EQUALITY = ("__eq__", "__ne__")
 _JOINS = (operator.add, operator.iadd)
 _REPEATS = (operator.mul, operator.imul)
 
@@ -57,6 +59,8 @@ def is_local_iterator(machine: Machine, value: Any) -> bool:
 
 def operate(machine: Machine, function: Callable[..., Any], *operands: Any) -> Any:
     """An arithmetic operator or a comparison."""
+    if function in (operator.eq, operator.ne):
+        operands = tuple(compared_as(machine, operand) for operand in operands)
     if all(map(is_plain, operands)):
         return function(*operands)
     if any(map(is_tensor_like, operands)):
@@ -72,6 +76,16 @@ def operate(machine: Machine, function: Callable[..., Any], *operands: Any) -> A
     if function.__name__.startswith("i") and type(operands[0]) in (list, *DICTS):
         raise Stop(f"it changes a {type(operands[0]).__name__} with an operator")
     return function(*map(machine.plain, operands))
+
+
+def compared_as(machine: Machine, value: Any) -> Any:
+    """The string or integer that a member of a StrEnum or an IntEnum equals. Or else `value`."""
+    reader, cls = machine.reader, type(value)
+    for base, plain in ((str, str.__str__), (int, int.__int__)):
+        is_member = issubclass(cls, Enum) and issubclass(cls, base) and reader.is_outer(value)
+        if is_member and all(reader.member(cls, name) is vars(base)[name] for name in _EQUALITY):
+            return reader.load(f"{machine.guards.source.name(plain)}({reader.variable(value)})")
+    return value
 
 
 def _is_data(value: Any) -> bool:
@@ -115,7 +129,7 @@ def _equals_only_its_kind(machine: Machine, value: Any) -> bool:
     if cls in WRAPPERS or is_numpy(value, "generic", "ndarray"):
         return cls in (Bound, Function)
     return _is_data(value) or all(
-        machine.reader.member(cls, name) is vars(object)[name] for name in ("__eq__", "__ne__")
+        machine.reader.member(cls, name) is vars(object)[name] for name in _EQUALITY
     )
 
 
@@ -192,7 +206,9 @@ def iterate(machine: Machine, value: Any) -> Iterator[Any]:
         count = machine.plain(length(machine, value))
         return iter([get_item(machine, value, index) for index in range(count)])
     if type(value) is Symbol:
-        raise Stop("it loops over a tensor or a layer's results")
+        if (count := machine.recorder.count_pieces(value)) is None:
+            raise Stop("it loops over a tensor or a layer's results")
+        return iter(unpack(machine, value, count))
     if type(value) in CONTAINERS or is_plain(value) or is_local_iterator(machine, value):
         items: Iterable[Any] = machine.reader.contents(value)
         return iter(items)

@@ -40,6 +40,7 @@ class Reader:
     def __init__(self, guards: Guards, graph: Graph, state: set[int]) -> None:
         """`state` has the ids of the module's parameters and buffers."""
         self._state = state
+        self.has_placeholders = False
         self._guards, self._graph, self._source = guards, graph, guards.source
         self._outer: dict[int, tuple[str, object]] = {}  # Holding each keeps its id taken.
         self._loaded: dict[str, Any] = {}
@@ -106,6 +107,7 @@ class Reader:
             reason = f"it gets a {type(value).__name__}, which is a tensor subclass"
             raise Stop(reason, "Use plain tensors.")
         self._graph.reads_statistics |= value.dim() == 1 and type(value) is not nn.Parameter
+        self.has_placeholders |= value is PLACEHOLDER
         node = Node(name, Kind.INPUT, is_state=id(value) in self._state)
         return Symbol(node, True, None if value is PLACEHOLDER else name)
 

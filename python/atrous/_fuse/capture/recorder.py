@@ -228,6 +228,13 @@ class Recorder:
         """None unless it is a shape, of a tensor whose rank is known."""
         return self._shapes.rank(shape.node.source) if _is_shape(shape.node) else None
 
+    def count_pieces(self, pieces: Symbol) -> int | None:
+        """None unless it is the result of `chunk` or `split`."""
+        count = self._shapes.count_pieces(pieces.node) if is_pieces(pieces.node) else None
+        return (
+            self.pin(self._symbol(self.sizes.node(count))) if isinstance(count, Length) else count
+        )
+
     def _sizes_of(self, shape: Node) -> tuple[Node | int, ...] | None:
         if (rank := self._shapes.rank(shape.source)) is None:
             return None

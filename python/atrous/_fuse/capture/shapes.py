@@ -9,10 +9,10 @@ import operator
 from collections.abc import Callable, Generator
 from typing import Any
 
-from atrous._fuse.capture.axes import Fixed, axes_of
+from atrous._fuse.capture.axes import Fixed, Portion, axes_of
 from atrous._fuse.capture.classify import ARITHMETIC, SAME_SHAPE, length_slice, listed
 from atrous._fuse.capture.sizes import Length, Size, Sizes, size_in
-from atrous._fuse.graph import CONVOLUTIONS, Kind, Node
+from atrous._fuse.graph import CONVOLUTIONS, Kind, Node, nodes_in, piece_sizes
 
 # A rule yields its questions, so that a deep model doesn't exhaust Python's stack.
 Rule = Generator[tuple[Any, ...], Any, Any]
@@ -36,6 +36,16 @@ class Shapes:
         axis = index - rank if rank is not None and index < rank else index
         size: Size = self._answer(Shapes._size, tensor, axis, axis == -1)
         return size
+
+    def count_pieces(self, pieces: Node) -> Size | None:
+        """How many tensors a call of `chunk` or `split` gives."""
+        call = pieces.call
+        if call.name == "unpack":
+            return int(call.options["count"])
+        if any(nodes_in(call.options)) or type(call.options["dim"]) is not int:
+            return None
+        whole = self.size(pieces.source, call.options["dim"])
+        return self._sizes.apply(lambda size: len(piece_sizes(call, size)), whole)
 
     def has_shape(self, tensor: Node, shape: tuple[Any, ...]) -> bool:
         """Whether it is sure to. One size may be -1."""
@@ -129,6 +139,9 @@ class Shapes:
         origin = found[1][axis] if found is not None and -axis <= len(found[1]) else None
         if type(origin) is int:
             return (yield Shapes._size, found[0], origin, origin == -1)
+        if isinstance(origin, Portion):
+            whole = yield Shapes._size, found[0], origin.axis, origin.axis == -1
+            return origin.size(whole) if type(whole) is int else None
         return origin.size if isinstance(origin, Fixed) else None
 
     def _trim(self, tensor: Node, axis: int) -> Rule:
@@ -172,10 +185,10 @@ class Shapes:
             return (yield Shapes._size, tensor.source, axis, True)
         of_weight = -1 if axis != -2 else -2 if found.transposed else -3
         count = sizes.fix_if_state((yield Shapes._size, weight, of_weight, of_weight == -1))
+        if axis == -2:
+            return sizes.apply(operator.mul, count, found.groups if found.transposed else 1)
         if type(count) is not int:
             return None
-        if axis == -2:
-            return count * found.groups if found.transposed else count
         length = yield Shapes._size, tensor.source, axis, True
         growth = sum(found.padding) - found.dilation * (count - 1)
         if found.transposed:

@@ -4,6 +4,8 @@ import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from torch.compiler import is_compiling
+
 from atrous._fuse.capture.guards import Guards
 from atrous._fuse.graph import Kind, Node
 
@@ -27,6 +29,13 @@ def size_in(value: Any) -> Size | None:
     if isinstance(value, Node):
         return value.detail if isinstance(value.detail, Length) else None
     return value if type(value) is int else None
+
+
+def is_a_size(size: Size) -> bool:
+    """Whether it is sure not to be negative."""
+    if isinstance(size, int):
+        return size >= 0
+    return size.offset >= 0 and size.origin.target is operator.getitem
 
 
 def simplify(function: Callable[..., Any], left: Size | None, right: Size | None) -> Size | None:
@@ -108,7 +117,9 @@ class Sizes:
         truth = self.node(self.apply(function, *sizes))
         if not isinstance(truth, Node):
             return bool(truth)
-        return truth in self.probes and self._guards.decide(self.probes[truth])
+        # An exporter would make the question a limit on its dynamic shapes.
+        can_ask = truth in self.probes and not is_compiling()
+        return can_ask and self._guards.decide(self.probes[truth])
 
     def is_not_negative(self, size: Size) -> bool:
         return self.holds(operator.ge, size, 0)
