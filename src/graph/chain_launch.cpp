@@ -95,7 +95,7 @@ ChainLaunch::ChainLaunch(const Program& program, const Ranges& ranges, const Net
                                          .origin = frame.first_position(origin),
                                          .channels = static_cast<int>(program.channels[tensor]),
                                          .window = frame.window(reach),
-                                         .stored = frame.bounds(ranges.needed(tensor), origin)};
+                                         .stored = frame.bounds(ranges.held(tensor), origin)};
     return static_cast<std::int8_t>(job.transfer_count++);
   };
   add_transfer(program.operations[segment.first].x.tensor, 0, chain->source_reach);

@@ -1,6 +1,7 @@
 // One launch's worth of a graph: a dense layer of stride 1, or a pass.
 #pragma once
 
+#include <algorithm>
 #include <optional>
 #include <variant>
 #include <vector>
@@ -72,6 +73,12 @@ struct Pass {
   [[nodiscard]] bool is_pointwise() const {
     const auto* const map = std::get_if<Map>(&end);
     return map != nullptr && !map->merges() && !map->spreads();
+  }
+
+  [[nodiscard]] bool has_position_norm() const {
+    return std::ranges::any_of(steps, [](const Step& step) {
+      return step.settings.statistics == pass::Statistics::position;
+    });
   }
 
   template <class Visit>

@@ -1,5 +1,6 @@
 #include "graph/passes.hpp"
 
+#include "graph/access.hpp"
 #include "pass_kernels.hpp"
 
 namespace atrous::graph {
@@ -12,7 +13,8 @@ pass::Values shaped_like(const Plan& plan, View view) {
           .type = plan.shape.type};
 }
 
-/// A pass that moves or measures values covers whole tensors, so its needed range starts at 0.
+/// The kernels see just the positions of x that the needed results read. Those start or end with x
+/// wherever padding is read.
 class PassRunner {
  public:
   PassRunner(const Plan& plan, const Operation& operation, const NetworkArgs& args,
@@ -23,14 +25,26 @@ class PassRunner {
         arena_(arena),
         context_(context),
         kernels_(pass_kernels(plan.backend)),
-        needed_(plan.ranges.needed(operation.result)) {}
+        needed_(plan.ranges.needed(operation.result)),
+        access_(access_of(*plan.program, operation)),
+        read_(access_.reads(needed_, plan.ranges.extent(operation.x).size())) {
+    // A table of positions has the rows of its own pass.
+    if (operation.pass.has_position_norm() && !operation.is_pointwise()) {
+      read_ = {0, plan.ranges.extent(operation.x).size()};
+    }
+  }
 
   void operator()(const Pass::Map& end) const {
     pass::Map map{values(), end.merge, end.spread, result()};
     map.spread.length = needed_.size();
-    if (!end.spreads()) map.values.length = needed_.size();
-    if (end.merges()) map.values.channels = plan_.program->channels[operation_.result];
-    if (end.rest) map.merge.rest = signal(*end.rest, 0);
+    if (end.merges()) {
+      map.values.channels = plan_.program->channels[operation_.result];
+      map.values.length = needed_.size();
+      map.merge.first += needed_.first - read_.first * end.merge.count;
+      if (end.rest) map.merge.rest = signal(*end.rest, read_.first);
+    } else {
+      map.spread.first = first_read();
+    }
     kernels_.map(map, context_);
   }
 
@@ -41,9 +55,9 @@ class PassRunner {
                      .kernel_size = end.layer.kernel_size,
                      .dilation = end.layer.dilation,
                      .stride = end.layer.stride,
-                     .first = -end.layer.pad_left,
+                     .first = first_read(),
                      .length = needed_.size(),
-                     .after = bound(end.after),
+                     .after = bound(end.after, needed_.first),
                      .result = result()},
                     context_);
   }
@@ -56,9 +70,7 @@ class PassRunner {
   }
 
   void operator()(const Pass::Softmax& end) const {
-    pass::Softmax softmax{values(), end.is_log, result()};
-    softmax.values.length = needed_.size();
-    kernels_.softmax(softmax, context_);
+    kernels_.softmax({values(), end.is_log, result()}, context_);
   }
 
  private:
@@ -70,21 +82,24 @@ class PassRunner {
     return reinterpret_cast<pass::Moments*>(arena_ + plan_.storage[tensor].place);
   }
 
+  [[nodiscard]] int64_t first_read() const { return access_.window(needed_).first - read_.first; }
+
   [[nodiscard]] pass::Values values() const {
     pass::Values values = shaped_like(plan_, operation_.x);
-    values.x = signal(operation_.x, needed_.first);
-    values.steps = bound(operation_.pass.steps);
+    values.length = read_.size();
+    values.x = signal(operation_.x, read_.first);
+    values.steps = bound(operation_.pass.steps, (access_.phases > 1 ? needed_ : read_).first);
     return values;
   }
 
-  [[nodiscard]] pass::Steps bound(const std::vector<Step>& steps) const {
+  [[nodiscard]] pass::Steps bound(const std::vector<Step>& steps, int64_t first) const {
     pass::Steps result;
     for (const Step& step : steps) {
       pass::Step& settings = result.list[result.count++] = step.settings;
       if (step.weights) settings.weights = args_.weights[*step.weights];
       if (step.moments) settings.moments = table(step.moments->tensor);
       if (!step.operand) continue;
-      settings.operand = signal(*step.operand, settings.is_stretched ? 0 : needed_.first);
+      settings.operand = signal(*step.operand, settings.is_stretched ? 0 : first);
       if (step.operand->channels == 1) settings.operand.channel_stride = 0;
     }
     return result;
@@ -97,14 +112,17 @@ class PassRunner {
   const Context& context_;
   const PassKernels& kernels_;
   Range needed_;
+  Access access_;
+  Range read_;
 };
 
 }  // namespace
 
 pass::Measure measure_of(const Plan& plan, const Operation& operation) {
   const Graph::Normalize& norm = operation.ending<Pass::Measure>()->norm;
-  return {shaped_like(plan, operation.x), norm.statistics, norm.groups,
-          static_cast<float>(norm.eps)};
+  pass::Values values = shaped_like(plan, operation.x);
+  values.length = plan.ranges.needed(operation.result).size();
+  return {values, norm.statistics, norm.groups, static_cast<float>(norm.eps)};
 }
 
 void run_pass(const Plan& plan, const Operation& operation, const NetworkArgs& args,

@@ -29,7 +29,7 @@ void check_size(const Plan& plan) {
     refuse("batch must be 0 to ", max_length, ", but is ", batch);
   double elements = 0;
   for (const Operation& operation : plan.program->operations) {
-    const int64_t row = plan.ranges.needed(operation.result).size() + row_alignment;
+    const int64_t row = plan.ranges.held(operation.result).size() + row_alignment;
     elements += static_cast<double>(plan.program->channels[operation.result] * row);
   }
   if (elements * static_cast<double>(batch) * sizeof(float) > max_workspace_bytes) {
@@ -87,12 +87,12 @@ std::vector<bool> find_interleaved(const Plan& plan) {
 Storage place_in_arena(const Plan& plan, int tensor, bool is_interleaved, Arena& arena) {
   const int64_t channels = plan.program->channels[tensor];
   const int64_t element_bytes = size_of(is_interleaved ? DataType::f32 : plan.shape.type);
-  const Range needed = plan.ranges.needed(tensor);
-  Storage storage{.home = Home::arena, .first = needed.first, .is_interleaved = is_interleaved};
+  const Range held = plan.ranges.held(tensor);
+  Storage storage{.home = Home::arena, .first = held.first, .is_interleaved = is_interleaved};
   if (is_interleaved) {
-    storage.batch_stride = needed.size() * chain::interleaved_width(static_cast<int>(channels));
+    storage.batch_stride = held.size() * chain::interleaved_width(static_cast<int>(channels));
   } else {
-    storage.channel_stride = round_up(needed.size(), row_alignment / element_bytes);
+    storage.channel_stride = round_up(held.size(), row_alignment / element_bytes);
     storage.batch_stride = channels * storage.channel_stride;
   }
   storage.place = arena.take(plan.shape.batch * storage.batch_stride * element_bytes);
@@ -102,7 +102,7 @@ Storage place_in_arena(const Plan& plan, int tensor, bool is_interleaved, Arena&
 Storage place_moments(const Plan& plan, const Operation& operation, Arena& arena) {
   const Graph::Normalize& norm = operation.ending<Pass::Measure>()->norm;
   const bool is_by_position = norm.statistics == Statistics::position;
-  const int64_t count = is_by_position ? plan.ranges.extent(operation.x).size() : norm.groups;
+  const int64_t count = is_by_position ? plan.ranges.needed(operation.result).size() : norm.groups;
   return {.home = Home::arena,
           .place = arena.take(plan.shape.batch * count * sizeof(pass::Moments))};
 }
@@ -117,8 +117,9 @@ void release_operands(const Plan& plan, const Launch& launch, Arena& arena) {
   }
 }
 
-void place_intermediates(Plan& plan) {
-  const std::vector<bool> is_interleaved = find_interleaved(plan);
+void place_intermediates(Plan& plan, std::span<const int> exposed) {
+  std::vector<bool> is_interleaved = find_interleaved(plan);
+  for (const int tensor : exposed) is_interleaved[tensor] = false;
   const auto is_halved = [](const Launch* launch) {
     return launch != nullptr && launch->chain && launch->chain->is_halved;
   };
@@ -144,41 +145,48 @@ void place_intermediates(Plan& plan) {
   plan.arena_bytes = arena.size();
 }
 
-std::size_t measure_scratch(const Plan& plan, const Context& context) {
-  const Kernels& kernels = selected_kernels(context);
-  std::size_t bytes = 0;
-  for (const Launch& launch : plan.launches) {
-    const Operation& operation = plan.program->operations[launch.first];
-    if (operation.ending<Pass::Measure>() != nullptr) {
-      const pass::Measure measure = measure_of(plan, operation);
-      bytes = std::max(bytes, pass_kernels(plan.backend).workspace_bytes(measure));
-    }
-    if (launch.chain || !operation.layer) continue;
-    const Problem problem = plan.problem_of(plan.program->layers[*operation.layer], operation);
-    bytes = std::max(bytes, kernels.forward_workspace_bytes(problem, context));
-  }
-  return bytes;
-}
-
 }  // namespace
 
 Plan::Plan(std::shared_ptr<const Program> shared_program, const NetworkShape& network_shape,
            const Context& context, const NetworkKernels& network_kernels)
-    : program(fit_to_lengths(std::move(shared_program), network_shape.lengths)),
-      shape(network_shape),
+    : Plan(fit_to_lengths(std::move(shared_program), network_shape.lengths), network_shape,
+           Ranges(), context, network_kernels) {
+  ranges = Ranges(*program, shape.lengths);
+  place_inputs_and_outputs(*this);
+  lay_out(context);
+  if (shape.batch > 0) derived_bytes = graph::derived_bytes(*program, shape.type);
+}
+
+Plan::Plan(std::shared_ptr<const Program> shared_program, NetworkShape network_shape, Ranges part,
+           const Context& context, const NetworkKernels& network_kernels)
+    : program(std::move(shared_program)),
+      shape(std::move(network_shape)),
       backend(selected_backend(context)),
       shared_memory_limit(context.shared_memory_limit),
       kernels(&network_kernels),
       chain_kernels(network_kernels.chains(context)),
-      ranges(*program, shape.lengths),
-      storage(program->channels.size()) {
+      ranges(std::move(part)),
+      storage(program->channels.size()) {}
+
+void Plan::lay_out(const Context& context, std::span<const int> exposed) {
   check_size(*this);
   if (shape.batch == 0) return;
   list_launches(*this, context);
-  place_inputs_and_outputs(*this);
-  place_intermediates(*this);
-  derived_bytes = graph::derived_bytes(*program, shape.type);
-  scratch_bytes = measure_scratch(*this, context);
+  place_intermediates(*this, exposed);
+  for (const Launch& launch : launches) {
+    if (launch.chain) continue;
+    scratch_bytes =
+        std::max(scratch_bytes, scratch_bytes_of(program->operations[launch.first], context));
+  }
+}
+
+std::size_t Plan::scratch_bytes_of(const Operation& operation, const Context& context) const {
+  if (operation.layer) {
+    const Problem problem = problem_of(program->layer_of(operation), operation);
+    return selected_kernels(context).forward_workspace_bytes(problem, context);
+  }
+  if (operation.ending<Pass::Measure>() == nullptr) return 0;
+  return pass_kernels(backend).workspace_bytes(measure_of(*this, operation));
 }
 
 Problem Plan::problem_of(const Layer& layer, const Operation& operation) const {

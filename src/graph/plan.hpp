@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <memory>
+#include <span>
 #include <vector>
 
 #include "graph/chain_launch.hpp"
@@ -34,6 +35,15 @@ struct Launch {
 struct Plan {
   Plan(std::shared_ptr<const Program> program, const NetworkShape& shape, const Context& context,
        const NetworkKernels& kernels);
+  /// For a part of a call. It has no launches and no storage yet.
+  Plan(std::shared_ptr<const Program> program, NetworkShape shape, Ranges ranges,
+       const Context& context, const NetworkKernels& kernels);
+
+  /// Lists the launches, and places what has no storage. The `exposed` tensors get plain rows.
+  void lay_out(const Context& context, std::span<const int> exposed = {});
+  /// What the kernels of an operation alone take of the workspace.
+  [[nodiscard]] std::size_t scratch_bytes_of(const Operation& operation,
+                                             const Context& context) const;
 
   [[nodiscard]] std::size_t workspace_bytes() const {
     return arena_bytes + derived_bytes + packed_bytes + scratch_bytes;

@@ -7,11 +7,11 @@
 
 namespace atrous::graph {
 
-Program::Program(const Graph& graph, std::span<const int64_t> node_lengths)
+Program::Program(const Graph& graph, std::span<const int64_t> node_lengths, PositionNorms norms)
     : Program(lower(graph, node_lengths)) {
   refuse_batch_statistics(graph.nodes);
   fold_into_layers(*this, NormFolding::on);
-  fuse_passes(*this);
+  fuse_passes(*this, norms);
   last_readers = find_last_readers(*this);
   chain_options = list_chain_options(*this);
 }

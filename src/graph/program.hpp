@@ -19,11 +19,16 @@ struct Length {
   int64_t extra = 0;
 };
 
+/// Whether a norm over each position's channels may join the pass after it. Its table must have
+/// the range that the pass reads, so only passes over whole rows can take it in.
+enum class PositionNorms : bool { apart, fused };
+
 /// Tensors have numbers of their own, since a node can give several or none.
 struct Program {
   Program() = default;
   /// For inference. `node_lengths`, if given, tells which operands have their position repeated.
-  explicit Program(const Graph& graph, std::span<const int64_t> node_lengths = {});
+  explicit Program(const Graph& graph, std::span<const int64_t> node_lengths = {},
+                   PositionNorms norms = PositionNorms::fused);
 
   /// Of an operation that has one.
   [[nodiscard]] const Layer& layer_of(const Operation& operation) const {

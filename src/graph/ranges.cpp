@@ -10,11 +10,8 @@ constexpr int64_t aligned_positions = 8;
 
 /// Whether a pass can run on any range of positions.
 bool is_local(const Operation& operation) {
-  const auto has_table_of_positions = [](const Step& step) {
-    return step.settings.statistics == Statistics::position;
-  };
   return (operation.is_pointwise() || operation.ending<Pass::Softmax>() != nullptr) &&
-         std::ranges::none_of(operation.pass.steps, has_table_of_positions);
+         !operation.pass.has_position_norm();
 }
 
 std::vector<int64_t> measure(const Program& program, std::span<const int64_t> input_lengths) {

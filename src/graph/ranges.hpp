@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "graph/program.hpp"
@@ -37,14 +38,25 @@ constexpr Range window_of(const Layer& layer, Range outputs) {
 /// Ranges count a tensor's own positions, whichever view reads them.
 class Ranges {
  public:
+  Ranges() = default;
   /// Throws if the lengths do not fit the graph.
   Ranges(const Program& program, std::span<const int64_t> input_lengths);
+  /// For a part of a call. `held` may be empty, if it is the same as `needed`.
+  Ranges(std::vector<int64_t> lengths, std::vector<Range> needed, std::vector<Range> held = {})
+      : lengths_(std::move(lengths)), needed_(std::move(needed)), held_(std::move(held)) {}
+
+  void set(int tensor, int64_t length, Range needed) {
+    lengths_[tensor] = length;
+    needed_[tensor] = needed;
+  }
 
   [[nodiscard]] Range extent(View view) const {
     return {view.left, lengths_[view.tensor] - view.right};
   }
-  /// What is computed and stored of an operation's result. Never empty.
+  /// What is computed of an operation's result. Never empty.
   [[nodiscard]] Range needed(int tensor) const { return needed_[tensor]; }
+  /// What is stored of it. The plan's owner fills the rest, before any launch reads it.
+  [[nodiscard]] Range held(int tensor) const { return (held_.empty() ? needed_ : held_)[tensor]; }
   /// The positions of x that a layer's needed outputs cover, padding included.
   [[nodiscard]] Range window(const Layer& layer, const Operation& operation) const {
     return window_of(layer, needed(operation.result)).moved(operation.x.left);
@@ -57,6 +69,7 @@ class Ranges {
 
   std::vector<int64_t> lengths_;
   std::vector<Range> needed_;
+  std::vector<Range> held_;
 };
 
 }  // namespace atrous::graph

@@ -213,8 +213,8 @@ class LayerFolder : public Rewriter {
 
 class PassFuser : public Rewriter {
  public:
-  explicit PassFuser(Program& program)
-      : Rewriter(program), only_passes_read_(program.channels.size(), true) {
+  PassFuser(Program& program, PositionNorms norms)
+      : Rewriter(program), norms_(norms), only_passes_read_(program.channels.size(), true) {
     for (const Operation& operation : program.operations) {
       operation.for_each_operand([&](const View& view) {
         if (operation.layer || &view != &operation.x) only_passes_read_[view.tensor] = false;
@@ -306,6 +306,7 @@ class PassFuser : public Rewriter {
   bool take_maker(Operation& operation) {
     const Operation* const maker = maker_of(operation.x);
     if (maker == nullptr || maker->layer || !is_worth_inlining(*maker, operation.x)) return false;
+    if (norms_ == PositionNorms::apart && maker->pass.has_position_norm()) return false;
     std::optional<Operation> fused = fused_with(*maker, operation);
     if (fused) replace(operation, std::move(*fused));
     return fused.has_value();
@@ -325,6 +326,7 @@ class PassFuser : public Rewriter {
     replace(operation, gated);
   }
 
+  PositionNorms norms_;
   std::vector<bool> only_passes_read_;  // And only as their x.
 };
 
@@ -362,8 +364,8 @@ void fold_into_layers(Program& program, NormFolding norms) {
   drop_unused(program);
 }
 
-void fuse_passes(Program& program) {
-  PassFuser fuser(program);
+void fuse_passes(Program& program, PositionNorms norms) {
+  PassFuser fuser(program, norms);
   for (Operation& operation : program.operations) fuser.rewrite(operation);
   drop_unused(program);
 }

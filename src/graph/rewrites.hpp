@@ -22,6 +22,6 @@ void take_input_norms(Program& program);
 void fold_into_layers(Program& program, NormFolding norms);
 
 /// A pass takes over the steps that make its values.
-void fuse_passes(Program& program);
+void fuse_passes(Program& program, PositionNorms norms = PositionNorms::fused);
 
 }  // namespace atrous::graph

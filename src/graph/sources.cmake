@@ -14,6 +14,7 @@ target_sources(atrous PRIVATE
   src/graph/ranges.cpp
   src/graph/rewrites.cpp
   src/graph/run.cpp
+  src/graph/runner.cpp
   src/graph/weights.cpp
   src/network.cpp
   src/network_kernels.cpp)

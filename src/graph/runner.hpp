@@ -1,0 +1,53 @@
+#pragma once
+
+#include <cstddef>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "atrous/atrous.hpp"
+#include "graph/plan.hpp"
+
+namespace atrous::graph {
+
+/// Makes a plan's launches for one call, and checks nothing.
+class Runner {
+ public:
+  /// Of the plan's sizes.
+  struct Memory {
+    std::byte* arena = nullptr;
+    std::byte* packed = nullptr;
+    std::byte* scratch = nullptr;
+  };
+  /// Returns false to leave a layer to the layer kernel.
+  using LayerRoute = std::function<bool(const Problem&, const ForwardArgs&, const Context&)>;
+  /// Returns whether it launched anything.
+  using AfterLaunch = std::function<bool(const Launch&)>;
+
+  Runner(const Plan& plan, const NetworkArgs& args, std::span<const LayerWeights> of_layers,
+         Memory memory, const Context& context, LayerRoute route = {});
+
+  /// Writes the chains' packed weights.
+  void pack() const;
+  void run(const AfterLaunch& after = {}) const;
+  void run_alone(const Operation& operation) const;
+  void copy_outputs() const;
+
+  [[nodiscard]] MutableSignal signal(View view, int64_t first) const {
+    return plan_.signal(view, first, args_, memory_.arena);
+  }
+
+ private:
+  [[nodiscard]] chain::Job job_of(const Launch& launch, const std::byte* packed) const;
+  void run_halves(chain::Job job, bool follows_half) const;
+
+  const Plan& plan_;
+  const Program& program_;
+  NetworkArgs args_;
+  std::span<const LayerWeights> of_layers_;
+  Memory memory_;
+  Context context_;
+  LayerRoute route_;
+};
+
+}  // namespace atrous::graph
