@@ -26,6 +26,7 @@ target_include_directories(atrous PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}
 
 include(src/cpu/sources.cmake)
 include(src/cuda/sources.cmake OPTIONAL)
+include(src/engine/sources.cmake)
 include(src/graph/sources.cmake)
 include(src/training/sources.cmake)
 include(src/pass_sources.cmake)

@@ -1,6 +1,7 @@
 """Fused dilated residual blocks for PyTorch."""
 
 from atrous._backends import backends, last_backend, use_backend
+from atrous._engine import Engine, Stream, freeze, load
 from atrous._functional import conv_block
 from atrous._fuse import explain, fuse, unfuse
 from atrous._module import DilatedResidualBlock
@@ -9,11 +10,15 @@ __version__ = "0.1.0"
 
 __all__ = [
     "DilatedResidualBlock",
+    "Engine",
+    "Stream",
     "backends",
     "conv_block",
     "explain",
+    "freeze",
     "fuse",
     "last_backend",
+    "load",
     "unfuse",
     "use_backend",
 ]

@@ -91,6 +91,15 @@ NetworkCase::NetworkCase(Graph case_graph, NetworkShape case_shape, std::uint64_
   }
 }
 
+std::vector<LayerWeights> NetworkCase::weights() {
+  std::vector<LayerWeights> sets(parameters.size());
+  std::ranges::transform(parameters, sets.begin(), [](Parameters& own) {
+    return LayerWeights{own.weight.array(), own.bias.array(),         own.gamma.array(),
+                        own.beta.array(),   own.running_mean.array(), own.running_var.array()};
+  });
+  return sets;
+}
+
 void NetworkCase::run(const Context& context) {
   const Schedule schedule = Network(graph).schedule(shape, context);
   outputs.clear();
@@ -99,26 +108,21 @@ void NetworkCase::run(const Context& context) {
   }
   std::vector<Signal> x(inputs.size());
   std::vector<MutableSignal> y(outputs.size());
-  std::vector<LayerWeights> weights(parameters.size());
   std::ranges::transform(inputs, x.begin(), &Tensor::signal);
   std::ranges::transform(outputs, y.begin(), &Tensor::signal);
-  std::ranges::transform(parameters, weights.begin(), [](Parameters& own) {
-    return LayerWeights{own.weight.array(), own.bias.array(),         own.gamma.array(),
-                        own.beta.array(),   own.running_mean.array(), own.running_var.array()};
-  });
   if (kernels == nullptr) {
-    schedule.run({x, weights, y}, Workspace(context, schedule.workspace_bytes()).context());
+    schedule.run({x, weights(), y}, Workspace(context, schedule.workspace_bytes()).context());
   } else {
     const graph::Plan plan(std::make_shared<graph::Program>(graph), shape, context, *kernels);
-    graph::run(plan, {x, weights, y}, Workspace(context, plan.workspace_bytes()).context());
+    graph::run(plan, {x, weights(), y}, Workspace(context, plan.workspace_bytes()).context());
   }
 }
 
 std::vector<Values> NetworkCase::oracle() const {
   std::vector<Values> x(inputs.size());
-  std::vector<reference::Inputs> weights(parameters.size());
+  std::vector<reference::Inputs> sets(parameters.size());
   std::ranges::transform(inputs, x.begin(), &Tensor::values);
-  std::ranges::transform(parameters, weights.begin(), [](const Parameters& own) {
+  std::ranges::transform(parameters, sets.begin(), [](const Parameters& own) {
     return reference::Inputs{{},
                              own.weight.values(),
                              own.bias.values(),
@@ -128,7 +132,7 @@ std::vector<Values> NetworkCase::oracle() const {
                              own.running_mean.values(),
                              own.running_var.values()};
   });
-  return reference::evaluate(graph, shape, x, weights);
+  return reference::evaluate(graph, shape, x, sets);
 }
 
 void NetworkCase::expect_correct(const Context& context) {

@@ -21,6 +21,7 @@ struct NetworkCase {
 
   NetworkCase(Graph graph, NetworkShape shape, std::uint64_t seed = 0);
 
+  [[nodiscard]] std::vector<LayerWeights> weights();
   /// Makes new outputs, with gaps.
   void run(const Context& context);
   /// The float64 values of every tensor of the graph.

@@ -1,0 +1,78 @@
+// What an Engine holds: a model, and its weights as the device's kernels take them.
+#pragma once
+
+#include <array>
+#include <memory>
+#include <optional>
+#include <utility>
+#include <vector>
+
+#include "engine/geometry.hpp"
+#include "engine/model.hpp"
+#include "engine/remembered.hpp"
+#include "engine_kernels.hpp"
+#include "graph/runner.hpp"
+
+namespace atrous::engine {
+
+class Frozen {
+ public:
+  /// Tests give a `stand_in` for the back end's chains.
+  Frozen(Model model, const Context& context, Allocator allocator,
+         const NetworkKernels* stand_in = nullptr);
+
+  [[nodiscard]] DataType type() const { return model.description().format.type; }
+  /// Throws for a context on another kind of device.
+  [[nodiscard]] const EngineKernels& kernels(const Context& context) const;
+  [[nodiscard]] const NetworkKernels& network_kernels(const Context& context) const;
+  /// Null for no bytes.
+  [[nodiscard]] std::shared_ptr<std::byte> allocate(std::size_t bytes) const;
+
+  void run(const Engine::Shape& shape, Signal x, MutableSignal y, const Context& context) const;
+
+  /// A plan with no launches and no storage yet.
+  [[nodiscard]] graph::Plan plan_part(std::shared_ptr<const graph::Program> part,
+                                      const Engine::Shape& shape, graph::Ranges ranges,
+                                      const Context& context) const;
+  /// The chains' weights, packed for this plan. They are kept for the last few cuts.
+  [[nodiscard]] std::shared_ptr<std::byte> packed_for(const graph::Plan& plan,
+                                                      const Context& context) const;
+  [[nodiscard]] graph::Runner runner(const graph::Plan& plan, std::span<const Signal> x,
+                                     std::span<const MutableSignal> y, graph::Runner::Memory memory,
+                                     const Context& context) const;
+
+  const Model model;
+  const std::shared_ptr<const graph::Program> program;
+  const Geometry geometry;
+
+ private:
+  struct PlanKey {
+    int64_t batch;
+    int64_t length;
+    bool allow_tf32;
+    Backend backend;
+    std::size_t shared_memory_limit;
+
+    bool operator==(const PlanKey&) const = default;
+  };
+  using LayoutBits = std::array<std::byte, sizeof(chain::WeightLayout)>;
+  /// Another queue's work might start before the packing ends, so each packs for itself.
+  struct PackingKey {
+    std::uint64_t queue;
+    std::vector<std::pair<int, LayoutBits>> layers;
+
+    bool operator==(const PackingKey&) const = default;
+  };
+
+  Device device_;
+  Allocator allocator_;
+  const NetworkKernels* stand_in_;
+  std::shared_ptr<std::byte> uploaded_;
+  std::shared_ptr<std::byte> derived_;
+  std::vector<LayerWeights> of_nodes_;
+  std::vector<LayerWeights> of_layers_;
+  mutable Remembered<PlanKey, const graph::Plan, 8> plans_;
+  mutable Remembered<PackingKey, std::byte, 8> packings_;
+};
+
+}  // namespace atrous::engine

@@ -1,0 +1,115 @@
+// What a back end implements for frozen networks.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "atrous/atrous.hpp"
+
+namespace atrous {
+namespace engine {
+
+using std::int64_t;
+
+/// Rows of each sample, to a place that they do not overlap.
+struct Copy {
+  Signal source{};
+  MutableSignal target{};
+  int64_t channels = 0;
+  int64_t length = 0;
+};
+
+/// One sample of a batch of substitutions.
+struct Change {
+  int64_t index = 0;     ///< In the caller's order.
+  int64_t position = 0;  ///< In the input.
+  int64_t window = 0;    ///< The first output position that the caller gets.
+  int64_t shift = 0;     ///< From the batch's ranges to this sample's, in periods.
+};
+
+/// Writes a row for each change: the unchanged network's values, with a patch over them.
+struct Overlay {
+  enum class Kind : std::uint8_t {
+    input,   ///< The patch is the change's own column.
+    halo,    ///< The patch is in the target already.
+    output,  ///< The target is the caller's window. It gets NaN outside the reference.
+  };
+  /// Positions are those of the unchanged network.
+  struct Row {
+    int64_t target_sample;
+    int64_t target_first;
+    int64_t patch_sample;
+    int64_t patch_first;
+  };
+
+  Kind kind = Kind::halo;
+  DataType type = DataType::f32;
+  int64_t channels = 0;
+  int64_t rate = 1;  ///< Positions in a period.
+  const Change* changes = nullptr;
+  int64_t count = 0;
+
+  // Each signal starts at its `first`.
+  Signal reference{};
+  int64_t reference_first = 0;
+  int64_t reference_length = 0;
+  Signal patch{};
+  int64_t patch_first = 0;
+  int64_t patch_length = 0;
+  MutableSignal target{};
+  int64_t target_first = 0;
+  int64_t target_length = 0;
+
+  [[nodiscard]] constexpr Row row(int64_t sample) const {
+    const Change change = changes[sample];
+    const int64_t shift = change.shift * rate;
+    if (kind == Kind::input) return {sample, target_first + shift, change.index, change.position};
+    if (kind == Kind::output) return {change.index, change.window, sample, patch_first + shift};
+    return {sample, target_first + shift, sample, patch_first + shift};
+  }
+  /// The byte that fills the target outside the reference. All ones is NaN in each type.
+  [[nodiscard]] constexpr int filler() const { return kind == Kind::output ? 0xff : 0; }
+};
+
+}  // namespace engine
+
+class EngineKernels {
+ public:
+  virtual ~EngineKernels() = default;
+
+  /// From host memory, which is free again when these return.
+  virtual void upload(std::span<const std::byte> source, void* target,
+                      const Context& context) const = 0;
+  virtual void upload_changes(std::span<const engine::Change> source, engine::Change* target,
+                              const Context& context) const = 0;
+
+  virtual void copy(std::span<const engine::Copy> copies, std::int64_t batch, DataType type,
+                    const Context& context) const = 0;
+  virtual void overlay(const engine::Overlay& overlay, const Context& context) const = 0;
+
+  /// Runs a layer and returns true, if it is too small for the layer kernel to do well.
+  virtual bool run_small_layer(const Problem& /*problem*/, const ForwardArgs& /*args*/,
+                               const Context& /*context*/) const {
+    return false;
+  }
+
+  /// Work with the same number runs in order. Empty while it is only recorded, for a CUDA graph.
+  [[nodiscard]] virtual std::optional<std::uint64_t> queue_of(const Context& context) const = 0;
+};
+
+/// For a back end that this build has.
+const EngineKernels& engine_kernels(Backend backend);
+
+namespace cpu {
+const EngineKernels& engine_kernels();
+}
+namespace cuda::sm80 {
+const EngineKernels& engine_kernels();
+}
+namespace cuda::sm90 {
+const EngineKernels& engine_kernels();
+}
+
+}  // namespace atrous
