@@ -90,6 +90,14 @@ std::string cuda_obstacle() {
 #endif
 }
 
+std::string gpu_fault() {
+#ifdef ATROUS_CUDA_VERSION
+  return cuda::device_fault();
+#else
+  return {};
+#endif
+}
+
 std::string cuda_version() {
 #ifdef ATROUS_CUDA_VERSION
   return ATROUS_CUDA_VERSION;

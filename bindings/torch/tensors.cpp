@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cuda_obstacle.hpp"
+
 namespace atrous::binding {
 namespace {
 
@@ -58,6 +60,9 @@ Place Place::of(const Tensor& tensor) {
 
 // The stable ABI drops the allocator's own exception. Batch-size finders look for these words.
 void refuse_allocation(Place place, std::int64_t bytes) {
+  if (const std::string fault = place.is_cuda() ? gpu_fault() : ""; !fault.empty()) {
+    refuse("atrous could not allocate on ", text_of(place), ", because CUDA failed: ", fault);
+  }
   refuse(place.is_cuda() ? "CUDA" : "CPU", " out of memory. atrous could not allocate ", bytes,
          " bytes on ", text_of(place));
 }

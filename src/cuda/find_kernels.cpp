@@ -33,4 +33,14 @@ std::string old_driver() {
          ".0 or later. Update the driver, or rebuild atrous with an older toolkit (12.4 or later)";
 }
 
+std::string device_fault() {
+  std::size_t free = 0;
+  std::size_t total = 0;
+  const cudaError_t status = cudaMemGetInfo(&free, &total);
+  cudaGetLastError();
+  if (status == cudaSuccess || status == cudaErrorMemoryAllocation) return {};
+  const std::string driver = old_driver();
+  return driver.empty() ? cudaGetErrorString(status) : driver;
+}
+
 }  // namespace atrous::cuda

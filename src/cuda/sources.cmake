@@ -10,7 +10,13 @@ if(cuda_obstacle)
   return()
 endif()
 
-set(ATROUS_MMA_CODE "sm_80;compute_80" CACHE STRING
+# A driver that is older than the toolkit cannot load its PTX, so Blackwell gets machine code.
+# There the statistics kernel spills 8 bytes, which ATROUS_WERROR would refuse.
+set(default_code sm_80 compute_80)
+if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8 AND NOT ATROUS_WERROR)
+  list(APPEND default_code sm_100 sm_120)
+endif()
+set(ATROUS_MMA_CODE "${default_code}" CACHE STRING
     "Machine code and PTX to embed for the mma.sync back end")
 find_package(CUDAToolkit REQUIRED)
 

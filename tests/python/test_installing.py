@@ -71,3 +71,31 @@ def test_the_set_up_shows_progress_and_a_failures_log(tmp_path, status):
     assert "[3/40] Building" in result.stdout
     assert "chatter" not in result.stdout
     assert ("chatter" in result.stderr) == bool(status)
+
+
+@needs_checkout
+@pytest.mark.skipif(
+    not (shutil.which("cmake") and shutil.which("nvcc")), reason="needs cmake and nvcc"
+)
+def test_blackwell_gets_machine_code_where_the_toolkit_has_it(tmp_path):
+    assert run("cmake", "-S", CHECKOUT, "-B", tmp_path, "-DATROUS_CUDA=ON").returncode == 0
+    commands = (tmp_path / "compile_commands.json").read_text()
+    known = run("nvcc", "--list-gpu-code").stdout
+    for code in ("sm_80", "sm_100", "sm_120"):
+        assert (f"code={code}" in commands) == (code in known)
+
+
+@pytest.mark.gpu
+def test_a_failed_gpu_is_not_reported_as_out_of_memory():
+    program = """
+import contextlib, torch, atrous
+block = atrous.DilatedResidualBlock(8).cuda().eval()
+x = torch.zeros(1, 8, 1000, device="cuda")
+block(x)
+with contextlib.suppress(RuntimeError):
+    x.view(-1)[torch.tensor([10**6], device="cuda")].cpu()
+block(x.expand(10000, -1, -1))
+"""
+    complaint = run(sys.executable, "-c", program).stderr
+    assert "device-side assert" in complaint
+    assert "out of memory" not in complaint
