@@ -9,12 +9,21 @@
 // What every form of the convolution is given.
 namespace atrous::cpu {
 
+/// The most values in a filter with phases.
+inline constexpr int64_t max_phased_filter = 64;
+
 struct ConvShape {
   int64_t batch;
   int64_t in_channels;
   int64_t out_channels;
   int64_t out_length;
   bool transposed;  ///< The weights are flipped, and their two kinds of channel change places.
+  /// Each tap of a filter is this many neighbouring values. Each value has a whole set of the
+  /// signal's channels to itself: of the output if `transposed`, and else of the input.
+  int64_t phases = 1;
+
+  [[nodiscard]] int64_t in_phases() const { return transposed ? 1 : phases; }
+  [[nodiscard]] int64_t out_phases() const { return transposed ? phases : 1; }
 };
 
 struct ConvJob {
@@ -22,16 +31,17 @@ struct ConvJob {
   ConvInput input;
   ConvShape shape;
 
+  [[nodiscard]] int64_t filter_size() const { return input.kernel_size * shape.phases; }
   /// The weights from this filter's `tap` on, which counts in the caller's order.
   [[nodiscard]] Array filter(Array weight, int64_t output, int64_t channel, int64_t tap = 0) const {
     const int64_t index = shape.transposed ? channel * shape.out_channels + output
                                            : output * shape.in_channels + channel;
-    const int64_t bytes = (index * input.kernel_size + tap) * size_of(weight.type);
+    const int64_t bytes = (index * filter_size() + tap * shape.phases) * size_of(weight.type);
     return {static_cast<const std::byte*>(weight.data) + bytes, weight.type};
   }
   /// The distance between the rows of the caller's weights.
   [[nodiscard]] int64_t weight_stride() const {
-    return (shape.transposed ? shape.out_channels : shape.in_channels) * input.kernel_size;
+    return (shape.transposed ? shape.out_channels : shape.in_channels) * filter_size();
   }
   /// Queues what `stage_weights` would read.
   void prefetch_weights(Array first, int64_t rows, int64_t length, Prefetcher& prefetcher) const {
@@ -42,6 +52,27 @@ struct ConvJob {
                      int64_t stride) const {
     micro.stage({first.type, 1, length}, {{first.data, 0}, rows, weight_stride(), nullptr, {}},
                 {staged, stride, 0, length});
+  }
+
+  /// Stages the channels of one phase after another.
+  void stage_input(const Stager& stager, Tile tile, Range channels, Range taps,
+                   float* staged) const {
+    for (int64_t phase = 0; phase < shape.in_phases(); ++phase) {
+      stager.stage(tile, {phase * shape.in_channels + channels.first, channels.size}, taps,
+                   staged + phase * channels.size * stager.channel_stride());
+    }
+  }
+  /// Calls visit(offset, tap) for what `stage_input` staged, in the order of an output's weights.
+  template <class Visit>
+  void for_each_step(const Stager& stager, int64_t channels, int64_t taps,
+                     const Visit& visit) const {
+    const int64_t rows = shape.in_phases() * channels;
+    for (int64_t channel = 0; channel < channels; ++channel) {
+      for (int64_t tap = 0; tap < taps; ++tap) {
+        for (int64_t row = channel; row < rows; row += channels)
+          visit(stager.offset(row, tap), tap);
+      }
+    }
   }
 };
 

@@ -13,6 +13,8 @@ class Convolution {
  public:
   using Form = std::variant<DirectForm, DotForm, SpectralForm>;
 
+  explicit Convolution(const ConvJob& job);
+
   static Convolution forward(const Microkernels& micro, const Problem& problem, Signal x,
                              const ChannelNorm* norm);
   /// The same convolution of dy, with the weights flipped and transposed.
@@ -25,8 +27,6 @@ class Convolution {
   void run(Array weight, float* workspace, const Epilogue& epilogue, const Context& context) const;
 
  private:
-  explicit Convolution(const ConvJob& job);
-
   Form form_;
 };
 

@@ -6,7 +6,7 @@
 namespace atrous::cpu {
 namespace {
 
-constexpr int64_t max_taps = 64;
+constexpr int64_t max_filter_size = 64;
 constexpr int64_t max_positions = max_lanes;
 constexpr int64_t chunk_channels = max_lanes;  // So each chunk's steps start at a whole vector.
 constexpr int64_t block_channels = 16;
@@ -16,17 +16,18 @@ constexpr int64_t block_channels = 16;
 bool DotForm::is_faster(const ConvJob& job) {
   const ConvShape& shape = job.shape;
   const int64_t positions = shape.batch * shape.out_length;
-  const int64_t steps = shape.in_channels * job.input.kernel_size;
-  if (shape.transposed || job.input.kernel_size > max_taps) return false;
+
+  if (shape.transposed || job.filter_size() > max_filter_size) return false;
   // Adding up each output's lanes needs a long filter to pay.
-  return positions > 0 && positions <= job.micro.lanes * 3 / 4 && steps >= 8 * job.micro.lanes;
+  return positions > 0 && positions <= job.micro.lanes * 3 / 4 &&
+         job.weight_stride() >= 8 * job.micro.lanes;
 }
 
 DotForm::DotForm(const ConvJob& job)
     : job_(job),
       tile_{{0, job.shape.batch}, {0, job.shape.out_length}},
       stager_(job.micro, job.input, tile_, job.input.kernel_size),
-      column_stride_(padded_stride(job.shape.in_channels * job.input.kernel_size)) {}
+      column_stride_(padded_stride(job.weight_stride())) {}
 
 int64_t DotForm::workspace_floats() const {
   return round_up(tile_.size(), job_.micro.lanes) * column_stride_;
@@ -34,19 +35,18 @@ int64_t DotForm::workspace_floats() const {
 
 void DotForm::gather(Range channels, float* columns) const {
   const int64_t taps = job_.input.kernel_size;
-  const int64_t zeros = chunk_channels * stager_.channel_stride();
+  const int64_t zeros = job_.shape.phases * chunk_channels * stager_.channel_stride();
   float* const staged = thread_scratch(zeros + max_positions);
   std::fill_n(staged + zeros, max_positions, 0.0F);
-  stager_.stage(tile_, channels, {0, taps}, staged);
+  job_.stage_input(stager_, tile_, channels, {0, taps}, staged);
 
-  std::array<std::int32_t, chunk_channels * max_taps + max_lanes> offsets;
+  std::array<std::int32_t, chunk_channels * max_filter_size + max_lanes> offsets;
   std::int32_t* offset = offsets.data();
-  for (int64_t channel = 0; channel < channels.size; ++channel) {
-    for (int64_t tap = 0; tap < taps; ++tap) *offset++ = stager_.offset(channel, tap);
-  }
+  job_.for_each_step(stager_, channels.size, taps,
+                     [&](std::int32_t input, int64_t /*tap*/) { *offset++ = input; });
   std::fill_n(offset, max_lanes, static_cast<std::int32_t>(zeros));
-  job_.micro.transpose({staged, 0, offsets.data(), channels.size * taps, tile_.size(),
-                        columns + channels.first * taps, column_stride_});
+  job_.micro.transpose({staged, 0, offsets.data(), offset - offsets.data(), tile_.size(),
+                        columns + channels.first * job_.filter_size(), column_stride_});
 }
 
 void DotForm::run(Array weight, float* columns, const Epilogue& epilogue,
@@ -55,7 +55,7 @@ void DotForm::run(Array weight, float* columns, const Epilogue& epilogue,
   const int64_t positions = tile_.size();
   const int64_t steps = job_.weight_stride();
   const Partition chunks(job_.shape.in_channels, chunk_channels, chunk_channels);
-  run_tasks(context, chunks.count(), chunk_channels * (8 + 4 * job_.input.kernel_size),
+  run_tasks(context, chunks.count(), chunk_channels * (8 + 4 * job_.filter_size()),
             [&](int64_t chunk) { gather(chunks[chunk], columns); });
 
   const Partition blocks(job_.shape.out_channels, block_channels, block_channels);

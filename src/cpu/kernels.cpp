@@ -1,7 +1,6 @@
 #include "kernels.hpp"
 
-#include "cpu/convolution.hpp"
-#include "cpu/elements.hpp"
+#include "cpu/forward.hpp"
 #include "cpu/input_gradient.hpp"
 #include "cpu/instruction_sets.hpp"
 #include "cpu/parallel.hpp"
@@ -11,50 +10,18 @@
 namespace atrous::cpu {
 namespace {
 
-/// Null if the array is absent.
-const float* as_floats(Array array, int64_t count, WorkspaceCarver& carver) {
-  float* const copy = carver.take<float>(count);
-  if (array.data == nullptr || array.type == DataType::f32)
-    return static_cast<const float*>(array.data);
-  for (int64_t i = 0; i < count; ++i) copy[i] = read(array, i);
-  return copy;
-}
-
 class CpuKernels final : public Kernels {
  public:
   explicit CpuKernels(const Microkernels& micro) : micro_(micro) {}
 
   [[nodiscard]] std::size_t forward_workspace_bytes(const Problem& problem,
                                                     const Context& /*context*/) const override {
-    WorkspaceCarver carver;
-    const Statistics statistics(micro_, problem, carver);
-    carver.take<float>(problem.out_channels);
-    carver.take<float>(Convolution::forward(micro_, problem, {}, nullptr).workspace_floats());
-    return carver.used();
+    return cpu::forward_workspace_bytes(micro_, problem);
   }
 
   void forward(const Problem& problem, const ForwardArgs& args,
                const Context& context) const override {
-    WorkspaceCarver carver(context.workspace);
-    const ChannelNorm* norm = Statistics(micro_, problem, carver).prepare_norm(args, context);
-    const DataType type = problem.type;
-    const float* const biases = as_floats(args.bias, problem.out_channels, carver);
-    const auto epilogue = [&](int64_t /*tile_index*/, const Tile& tile, int64_t first,
-                              const ChannelSums& sums) {
-      micro_.finish_forward(tile.shape(type), sums,
-                            {.biases = biases == nullptr ? nullptr : biases + first,
-                             .mid = problem.mid,
-                             .post = problem.post,
-                             .residual = tile.of(args.residual, type, first),
-                             .y = tile.of(args.y, type, first),
-                             .residual_channel_stride = args.residual.channel_stride,
-                             .y_channel_stride = args.y.channel_stride});
-    };
-    const Convolution convolution = Convolution::forward(micro_, problem, args.x, norm);
-    convolution.run(args.weight, carver.take<float>(convolution.workspace_floats()),
-                    {std::cref(epilogue),
-                     {args.residual.data == args.x.data ? Signal{} : args.residual, args.y}},
-                    context);
+    cpu::forward(micro_, problem, args, context);
   }
 
   [[nodiscard]] std::size_t conv_gradients_workspace_bytes(

@@ -62,7 +62,8 @@ struct ChannelSums {
 };
 
 struct ForwardEpilogue {
-  const float* biases;  ///< Optional.
+  const float* scales;  ///< These two are optional, and apply to the sums first.
+  const float* shifts;
   Activation mid;
   Activation post;
   Patch residual;  ///< These two are of the first channel.
@@ -91,11 +92,12 @@ struct Step {
   std::uint32_t upcoming;  ///< The byte to prefetch meanwhile.
 };
 
-/// sums[row][t] (+)= the sum over steps of weights[row][step.weight] * input[step.input + t]
+/// sums[row][t] (+)= the sum over steps of
+/// weights[row_offsets[row] + step.weight] * input[step.input + t]
 struct ConvTile {
   const void* weights;
-  std::int64_t weight_stride;  ///< In words.
-  const void* upcoming;        ///< The next call's weights.
+  const std::int64_t* row_offsets;  ///< For a whole register tile, whatever `rows` is.
+  const void* upcoming;             ///< The next call's weights.
   std::int64_t rows;
   const float* input;
   const Step* steps;

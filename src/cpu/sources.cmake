@@ -3,6 +3,7 @@ target_sources(atrous PRIVATE
   src/cpu/direct_form.cpp
   src/cpu/dot_form.cpp
   src/cpu/fma_peak.cpp
+  src/cpu/forward.cpp
   src/cpu/input_gradient.cpp
   src/cpu/instruction_sets.cpp
   src/cpu/kernels.cpp

@@ -11,9 +11,10 @@ Range ConvInput::live_taps(Range positions) const {
   return {first, taps_below(pad_left + length - positions.first) - first};
 }
 
-void ConvInput::prefetch(Tile tile, Range channels, Prefetcher& prefetcher) const {
+void ConvInput::prefetch(Tile tile, Range channels, Prefetcher& prefetcher, Repeats repeats) const {
   tile.positions.first += (kernel_size - 1) * dilation - pad_left;
-  prefetcher.add(signal, type, {tile.samples, intersect({0, length}, tile.positions)}, channels);
+  prefetcher.add(signal, type, {tile.samples, intersect({0, length}, tile.positions)}, channels,
+                 repeats);
 }
 
 void ConvInput::stage(const Microkernels& micro, Tile window, Range channels, float* staged,

@@ -25,7 +25,7 @@ struct ConvInput {
   /// The taps that read more than padding for these output positions.
   [[nodiscard]] Range live_taps(Range positions) const;
   /// Queues what the last tap reads for `tile`. Earlier tiles have read the rest.
-  void prefetch(Tile tile, Range channels, Prefetcher& prefetcher) const;
+  void prefetch(Tile tile, Range channels, Prefetcher& prefetcher, Repeats repeats = {}) const;
   /// Writes the channels as floats. The window's positions may reach into the padding.
   void stage(const Microkernels& micro, Tile window, Range channels, float* staged,
              int64_t channel_stride) const;

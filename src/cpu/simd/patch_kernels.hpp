@@ -65,12 +65,13 @@ inline void stage_with(Function function, PatchShape shape, ChannelPatches sourc
   const bool activates = !is_identity(mid) || !is_identity(post);
   for (int64_t channel = 0; channel < sums.channels; ++channel) {
     const float* const row = sums.data + channel * sums.channel_stride;
-    const Floats bias = broadcast(epilogue.biases == nullptr ? 0 : epilogue.biases[channel]);
+    const Floats scale = broadcast(epilogue.scales == nullptr ? 1 : epilogue.scales[channel]);
+    const Floats shift = broadcast(epilogue.shifts == nullptr ? 0 : epilogue.shifts[channel]);
     const Patch residual =
         moved(epilogue.residual, shape.type, channel * epilogue.residual_channel_stride);
     const MutablePatch y = moved(epilogue.y, shape.type, channel * epilogue.y_channel_stride);
     for_each_place(shape, [=](auto place) {
-      Floats value = load(row + place.index(shape.length)) + bias;
+      Floats value = multiply_add(load(row + place.index(shape.length)), scale, shift);
       if (activates) value = activate(mid, value);
       if (residual.data != nullptr) value += place.read(residual);
       place.write(y, activates ? activate(post, value) : value);

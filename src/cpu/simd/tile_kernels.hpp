@@ -74,12 +74,10 @@ class RegisterTile {
 
 template <class Words, int rows, int vectors>
 [[gnu::flatten, gnu::noinline]] void conv_tile_of(const ConvTile& tile) {
-  const int64_t row_bytes = tile.weight_stride * word_bytes;
   const char* weights[rows];
 #pragma GCC unroll 16
   for (int row = 0; row < rows; ++row) {
-    // Rows past the last repeat the first. Their sums are never read.
-    weights[row] = static_cast<const char*>(tile.weights) + (row < tile.rows ? row * row_bytes : 0);
+    weights[row] = static_cast<const char*>(tile.weights) + tile.row_offsets[row] * word_bytes;
   }
   RegisterTile<Words, rows, vectors> sums;
   const float* const input = tile.input;

@@ -1,0 +1,63 @@
+// The CPU's forward pass on a derivation's source, against the oracle on what it derives.
+#include "cpu/forward.hpp"
+#include "reference/passes.hpp"
+#include "support/block.hpp"
+
+namespace atrous::test {
+namespace {
+
+pass::Derivation random_derivation(Random& random) {
+  const int64_t phases = random.pick({1, 2, 3, 4, 5, 8, 13, 20});
+  const int64_t taps = phases == 1 ? random.pick({1, 3, 15}) : random.between(1, 3);
+  return {.in_channels = random.between(1, random.pick({4, 50, 150})),
+          .out_channels = random.between(1, random.pick({4, 40})),
+          .kernel_size = taps * phases,
+          .is_transposed = phases > 1 && random.coin(),
+          .period = phases,
+          .phases = phases,
+          .taps = taps,
+          .eps = 0.1F};
+}
+
+Problem random_problem(Random& random, const pass::Derivation& source) {
+  const int64_t channels = source.in_channels * (source.is_transposed ? 1 : source.phases);
+  const int64_t length = source.in_channels * source.kernel_size > 500 ? 20 : 250;
+  Problem problem = same_length(
+      {random.between(1, 2), channels, random.between(1, random.pick<int64_t>({6, length})),
+       source.taps, random.pick({1, 1, 3, 30})},
+      random.pick({Norm::none, Norm::running}),
+      random.pick({DataType::f32, DataType::f16, DataType::bf16}));
+  problem.out_channels = source.out_channels * (source.is_transposed ? source.phases : 1);
+  problem.mid = Activation::leaky_relu(0.3F);
+  return problem;
+}
+
+TEST_P(OnEveryBackend, PhasesAndFoldedNormsNeedNoDerivedWeights) {
+  for (std::uint64_t seed = 0; seed < 120 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    Random random(seed);
+    pass::Derivation source = random_derivation(random);
+    ASSERT_TRUE(cpu::can_read_source(source));
+    const Problem problem = random_problem(random, source);
+    Block block(problem, seed, true);
+    source.source = block.weight.array();
+    Tensor statistics(DataType::f32, source.out_channels);
+    random.fill(statistics, 0.5, 2);
+    if (random.coin()) source.source_bias = block.bias.array();
+    if (random.coin()) source.norm.running_mean = source.norm.running_var = statistics.array();
+    if (random.coin()) source.norm.gamma = source.norm.beta = block.bias.array();
+
+    const Workspace workspace(context(), forward_workspace_bytes(problem, context()));
+    cpu::forward_from_source(problem, block.forward_args(), source, workspace.context());
+    reference::Inputs inputs = block.inputs();
+    const reference::Derived derived = reference::derive(source);
+    inputs.weight = derived.weight;
+    inputs.bias = derived.bias;
+    EXPECT_TRUE(
+        is_close(block.y.values(), reference::forward(problem, inputs).y, tolerance(problem.type)));
+    EXPECT_TRUE(block.y.gaps_untouched());
+  }
+}
+
+}  // namespace
+}  // namespace atrous::test
