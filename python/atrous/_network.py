@@ -100,8 +100,10 @@ class Graph:
         norm: Norm | None = None,
         stride: int = 1,
         form: int = DENSE,
+        statistics: int = RUNNING,
     ) -> int:
-        """The norm has running statistics."""
+        """The norm's `statistics` are RUNNING or BATCH."""
+        mode = _native.BATCH_STATISTICS if statistics == BATCH else _native.RUNNING_STATISTICS
         first, second, kernel_size = weight_shape
         in_channels = second if form == DENSE else first
         out_channels = second if form == TRANSPOSED else first
@@ -110,7 +112,7 @@ class Graph:
             Entry.LAYER,
             *(in_channels, out_channels, kernel_size),
             *(layer.dilation, layer.pad_left, layer.pad_right),
-            *(0 if norm is None else _native.RUNNING_STATISTICS, eps),
+            *(0 if norm is None else mode, eps),
             *(*layer.pre, *layer.mid, *layer.post),
             *(stride, form),
             *(bias, gamma, beta),

@@ -100,3 +100,10 @@ def ensemble(monkeypatch, tmp_path):
     for path, network in networks.items():
         torch.save(network.state_dict(), path)
     return networks
+
+
+@pytest.fixture(params=["networks", "blocks"])
+def route(request, monkeypatch):
+    """A fused model's two routes. Checkpointing and torch.compile take the second."""
+    if request.param == "blocks":
+        monkeypatch.setattr("atrous._fuse.networks.NetworkStep.run", lambda *_: None)

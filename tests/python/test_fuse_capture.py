@@ -207,8 +207,8 @@ def test_a_lone_layer_and_a_direct_call_of_forward():
     assert "conv" not in stock_steps(build(lambda m, x: unit.forward(x)), signal())
 
 
-@pytest.mark.parametrize("first", range(0, 200, 50))
-def test_random_forwards(first, device, no_tf32):
+@pytest.mark.parametrize("first", range(0, 100, 50))
+def test_random_forwards(first, route, device, no_tf32):
     calls = random_forwards.check(range(first, first + 50), device.type)
     assert min(calls["captured"], calls["as written"]) > 25
 

@@ -10,7 +10,8 @@ from atrous._network import Stage
 
 
 def row(report, path):
-    (line,) = (line for line in report.splitlines() if line.split()[:1] == [path])
+    lines = (line for line in report.splitlines() if "in one call" not in line)
+    (line,) = (line for line in lines if line.split()[:1] == [path])
     return line.split(maxsplit=1)[1]
 
 
@@ -168,7 +169,7 @@ def test_it_follows_the_arguments_in_use():
     model = atrous.fuse(VocoderBlock())
     assert row(atrous.explain(model), "first.0") == "leaky_relu(0.1), conv"
     model(signal(), mask=torch.ones(1))
-    assert row(atrous.explain(model), "first.0") == "conv; mul runs separately, in PyTorch"
+    assert row(atrous.explain(model), "first.0") == "leaky_relu(0.1), mul, conv"
 
 
 def remembers(m, x):
@@ -183,8 +184,6 @@ def remembers(m, x):
         (lambda m, x: print(m.conv(x)), "(model)", "it uses print"),
         (remembers, "(model)", "it sets latest"),
         (lambda m, x: x, "conv", "the forward doesn't call it"),
-        (lambda m, x: m.conv(h := m.norm(x)) * h, "conv", "the step before it is also used"),
-        (lambda m, x: ((y := m.conv(x)) + x, y), "conv", "its output is used more than once"),
         (lambda m, x: m.conv(x.relu_()), "conv", "overwrites a tensor"),
     ],
 )
@@ -197,9 +196,24 @@ def test_reasons(forward, path, text):
         )
 
 
-def test_reflect_padding_is_named():
-    report = atrous.explain(atrous.fuse(nn.Sequential(conv(padding_mode="reflect"))))
-    assert row(report, "0").endswith("reflect padding runs separately, in PyTorch")
+@pytest.mark.parametrize(
+    ("forward", "in_a_network", "in_a_block"),
+    [
+        (lambda m, x: m.conv(h := m.norm(x)) * h, "norm, conv, mul", "the step before it is also"),
+        (lambda m, x: ((y := m.conv(x)) + x, y), "conv, add", "its output is used more than once"),
+        (
+            lambda m, x: m.conv(F.pad(x, (1, 1), "reflect")),
+            *("reflect padding, conv", "reflect padding runs separately, in PyTorch"),
+        ),
+    ],
+)
+def test_steps_that_only_a_network_takes(forward, in_a_network, in_a_block):
+    model = atrous.fuse(build(forward, norm=norm(), conv=conv(3, 1)))
+    model(signal())
+    assert row(atrous.explain(model), "conv") == in_a_network
+    with torch.autograd.graph.save_on_cpu():  # It must see each saved tensor.
+        model(signal())
+    assert in_a_block in row(atrous.explain(model), "conv")
 
 
 def test_our_own_block_counts_as_fused():

@@ -146,7 +146,7 @@ LOOKALIKES = {
 
 
 @pytest.mark.parametrize("name", LOOKALIKES)
-def test_lookalike(name):
+def test_lookalike(name, route):
     stock, fused = twins(build(LOOKALIKES[name], norm=norm(), conv=conv(), valid=conv(padding=0)))
     x = signal()
     for sign in (1, -1):
@@ -286,8 +286,8 @@ def random_forward(generator):
     return forward
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_random_forwards(seed):
+@pytest.mark.parametrize("seed", range(2))
+def test_random_forwards(seed, route):
     generator = random.Random(seed)
     for _ in range(60):
         layers = {"norm": norm(), "conv": conv(), "valid": conv(padding=0), "wide": conv(padding=4)}

@@ -128,7 +128,7 @@ SPELLINGS = {
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
-def test_spelling(name):
+def test_spelling(name, route):
     layers = {"norm": norm(), "conv": conv(), "valid": conv(padding=0), "wide": conv(padding=4)}
     stock, fused = twins(build(SPELLINGS[name], **layers))
     for length in (31, 6):

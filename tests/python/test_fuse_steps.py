@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from fuse_checks import WIDTH, build, conv, norm, signal
+from fuse_checks import WIDTH, assert_same, build, conv, norm, signal
 from fuse_oracle import Twins, unsettle
 from torch import nn
 from torch.nn import functional as F
@@ -172,8 +172,10 @@ def test_one_network_takes_it(name, device):
     twins = Twins(around(SPELLINGS.get(name, lambda m, x: m.step(x)), layer).to(device))
     for x in (signal(32), signal(7, batch=1)):
         twins.check(3 * x.to(device))
-    on_parameters = ON_PARAMETERS.get(name, ["_weight_norm"] * (name == "weight norm"))
+    on_parameters = ON_PARAMETERS.get(name, ["_normalize_weights"] * (name == "weight norm"))
     assert twins.calls(x.to(device)) == (1, on_parameters), twins.report()
+    assert_same(twins.stock.train(), twins.fused.train(), x.to(device))
+    assert "layers in one call" in twins.report()
 
 
 def overwrites_under_a_view(m, x):
@@ -362,3 +364,17 @@ def test_changes_are_seen(name):
         CHANGES[name](model)
     twins.check(signal(WIDTH))
     assert "conv1d" not in twins.calls(signal(WIDTH))[1]
+
+
+@pytest.mark.parametrize(
+    "step", [lambda m, x: x * 1, SPELLINGS["GELU by erf"], layer_norm_by_means], ids=range(3)
+)
+def test_the_caller_may_overwrite_what_stock_does_not_save(step):
+    def forward(m, x):
+        y = m.first(step(m, x)).tanh() + 0.0
+        x.mul_(2)
+        return y.clamp_(max=0.5)
+
+    twins = Twins(build(forward, first=conv(), flat=per_channel(WIDTH), beta=per_channel(WIDTH, 1)))
+    assert_same(twins.stock, twins.fused, signal())
+    assert "in one call" in twins.report()

@@ -44,10 +44,6 @@ class Body:
     @property
     def sites(self) -> list[Site]:
         """Of the convolutions, for a report before the first call."""
-        return list(self._sites.values())
-
-    @property
-    def sites_with_networks(self) -> list[Site]:
         return list((self._sites | self._in_networks).values())
 
     def write(self, parts: list[Part], result: Node) -> None:
@@ -68,21 +64,22 @@ class Body:
 
     def _region(self, region: Region) -> list[str]:
         source, (outputs, views) = self._source, region.escaping()
-        prelude, apart = self._parts(region.prelude), self._parts(region.parts)
+        parts = region.one_by_one()
+        prelude, apart = self._parts(region.prelude), self._parts(parts)
         sites = network_sites(region, self._sites, self._excluded, self._owner)
         results = (part.result for part in region.parts if part.convolves)
         self._in_networks.update(zip(results, sites, strict=True))
         operations = [operation for part in region.parts for operation in part.operations]
-        stretch = Stretch(operations, self._finder.varying, outputs)
-        used = (x for part in region.parts for node in part.nodes for x in node.inputs)
+        stretch = Stretch(operations, self._finder.varying, outputs, region.weight_norms)
+        used = (x for part in parts for node in part.nodes for x in node.inputs)
         operands = ", ".join(dict.fromkeys(x.name for x in used if x not in region.nodes))
-        divide = functools.partial(self._divided, region.parts, f"{operands}, usual", outputs, {})
+        divide = functools.partial(self._divided, parts, f"{operands}, usual", outputs, {})
         step = source.name(NetworkStep(stretch, sites, divide))
-        lists = (stretch.signals, stretch.parameters, stretch.sizes)
+        lists = (stretch.signals, stretch.passed, stretch.sizes)
         arguments = ", ".join(source.render(tuple(nodes)) for nodes in lists)
         norms = "".join(f"{spell_norm(source, norm)}, " for norm in stretch.norms)
         defined = {*outputs, *views}
-        dead = [n for part in region.parts for node in _results(part) for n in self._dead[node]]
+        dead = [n for part in parts for node in _results(part) for n in self._dead[node]]
         together = [
             "if type(outputs) is not list:",
             f"    outputs = outputs({operands}, usual)",
@@ -201,7 +198,7 @@ def _delete(nodes: list[Node]) -> list[str]:
 
 
 def _parts_of(step: Region | Part) -> list[Part]:
-    return [*step.prelude, *step.parts] if isinstance(step, Region) else [step]
+    return [*step.prelude, *step.one_by_one()] if isinstance(step, Region) else [step]
 
 
 def _results(part: Part) -> list[Node]:

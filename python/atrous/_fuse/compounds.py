@@ -182,7 +182,7 @@ def find_compounds(graph: Graph, taken: set[Node]) -> list[Compound]:
             nodes = sorted(reading.nodes, key=position.__getitem__)
             span = graph.nodes[position[nodes[0]] : position[root] + 1]
             if taken.isdisjoint(nodes) and _stands_alone(operation, reading.nodes, span):
-                compounds.append(Compound(operation, nodes))
+                compounds.append(Compound(operation._replace(is_spelled_out=True), nodes))
                 taken.update(nodes)
                 break
     return compounds

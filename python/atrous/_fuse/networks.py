@@ -1,6 +1,7 @@
 """Runs a stretch of a forward as one network, if the real tensors let it."""
 
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +13,7 @@ from atrous import _backends, _network
 from atrous._backends import KERNEL_TYPES, STOCK, tensor_reason
 from atrous._block import autocast_type
 from atrous._fuse.graph import Kind, Node, Obstacle
+from atrous._fuse.matching import may_change
 from atrous._fuse.signals import Extent, Lengths
 from atrous._fuse.steps import Site
 from atrous._fuse.stretch import Operand, Stretch, batch_of, describe
@@ -19,7 +21,10 @@ from atrous._fuse.translation import NormSettings, Setting, Transform, Translati
 from atrous._interception import REAL_TYPES
 from atrous._journal import Entry, journal
 from atrous._native import AUTOCAST, RUNNING_STATISTICS, raise_if_out_of_memory, tf32_flag
-from atrous._norm import read_norm
+from atrous._norm import NormState, read_norm
+from atrous._sync_norm import shares_statistics
+from atrous._training import Trainer, WeightNorm, may_train
+from atrous._training.weight_norm import evaluate
 
 # Restoring a cropped output's margins is a pass over it, so it must be small beside its input.
 _NARROW = 4
@@ -31,16 +36,21 @@ _SIGNAL_TYPES = frozenset((Tensor, nn.Parameter))
 Divide = Callable[[dict[Node, Obstacle]], Any]
 
 
-class Plan(NamedTuple):
+@dataclass(slots=True)
+class Plan:
     network: _network.Network
     dtype: torch.dtype
     inputs: list[int] | None  # Among the signals. None if it takes them all as they are.
     places: list[int]  # Of its parameters, among the values.
     transforms: list[tuple[int, Transform]]  # For some of its parameters.
+    gains: list[tuple[int, int]]  # For those under weight norm, the gain's place.
     margins: dict[int, tuple[int, int]]  # Those that the network leaves out, by output.
     shapes: list[Any]  # Of the values that it was built for. Only the kernels check them.
     lengths: Lengths
     layers: list[tuple[Extent, int]]
+    # The signals and outputs that stock PyTorch lets change, though training reads them.
+    fickle: tuple[list[int], list[int]]
+    trainer: Trainer | None = None
 
 
 class NetworkStep:
@@ -63,18 +73,24 @@ class NetworkStep:
         ):
             return None
         values, settings = list(parameters), []
+        batch_norms = []
         for norm in norms:
-            gamma, beta, mean, var, _, eps, _, mode = read_norm(norm)
+            gamma, beta, mean, var, _, eps, _, mode = state = read_norm(norm)
             if type(eps) is not float:
                 return None
             values += gamma, beta, mean, var
             settings.append((eps, gamma is not None, beta is not None, mode))
+            if mode != RUNNING_STATISTICS:
+                if type(norm) is nn.SyncBatchNorm and shares_statistics(norm):
+                    return None
+                batch_norms.append(state)
         if not (
             REAL_TYPES.issuperset(map(type, values))
             and _SIGNAL_TYPES.issuperset(map(type, signals))
         ):
             return None
-        if is_grad_enabled() and _any_requires_grad(*signals, *values):
+        trains = batch_norms or (is_grad_enabled() and _any_requires_grad(*signals, *values))
+        if trains and not (may_train() and _statistics_are_constants(values[len(parameters) :])):
             return None
         narrow = None if usual else autocast_type(signals[0])
         try:
@@ -86,25 +102,40 @@ class NetworkStep:
             plan = self._plan(key, signals, values)
         if type(plan) is not Plan:
             return plan
-        outputs = self._run(plan, signals, values, narrow is not None)
+        outputs = self._run(
+            plan, signals, values, narrow is not None, batch_norms if trains else None
+        )
         if outputs is None and plan.shapes != _shapes(values):
             self._plans.pop(key, None)
             return self.run(signals, parameters, sizes, norms, usual)
         return outputs
 
     def _run(
-        self, plan: Plan, signals: Sequence[Tensor], values: list[Any], is_autocast: bool
+        self,
+        plan: Plan,
+        signals: Sequence[Tensor],
+        values: list[Any],
+        is_autocast: bool,
+        batch_norms: list[NormState] | None,
     ) -> list[Tensor] | None:
-        inputs = signals
+        """`batch_norms` is None in inference."""
+        protects = batch_norms is not None and is_grad_enabled()
+        inputs = signals = _with_copies(signals, plan.fickle[0]) if protects else signals
         if plan.inputs is not None:
             batch = batch_of(signals)
             inputs = [_as_input(signals[index], plan.dtype, batch) for index in plan.inputs]
         parameters = [values[place] for place in plan.places]
         for index, transform in plan.transforms:
             parameters[index] = transform(parameters[index])
+        for index, place in plan.gains:
+            parameters[index] = WeightNorm(values[place], parameters[index])
         flags = _backends.forced | tf32_flag(inputs[0]) | is_autocast * AUTOCAST
         try:
-            outputs = plan.network.run(inputs, parameters, flags)
+            if batch_norms is not None:
+                outputs = self._trainer(plan).run(inputs, parameters, batch_norms, flags)
+            else:
+                parameters = evaluate(parameters) if plan.gains else parameters
+                outputs = plan.network.run(inputs, parameters, flags)
         except (RuntimeError, ValueError) as refusal:  # The blocks run it, or say why not.
             if isinstance(refusal, RuntimeError):
                 raise_if_out_of_memory(refusal)
@@ -112,13 +143,19 @@ class NetworkStep:
         if outputs is None:
             return None
         if (entries := journal.entries) is not None:
-            shapes = [x.shape for x in signals]
-            entries.append(
-                (NetworkCall(self.sites, plan, shapes, inputs[0].device, flags), 0, None)
-            )
+            shapes, device = [x.shape for x in signals], inputs[0].device
+            call = NetworkCall(self.sites, plan, shapes, device, flags, batch_norms is not None)
+            entries.append((call, 0, None))
         for index, margins in plan.margins.items():
             outputs[index] = torch.constant_pad_nd(outputs[index], margins)
-        return outputs
+        return _with_copies(outputs, plan.fickle[1]) if protects else outputs
+
+    def _trainer(self, plan: Plan) -> Trainer:
+        if plan.trainer is None:
+            signals = self._stretch.signals
+            inputs = signals if plan.inputs is None else [signals[index] for index in plan.inputs]
+            plan.trainer = Trainer(plan.network, _steady(inputs), _steady(self._stretch.outputs))
+        return plan.trainer
 
     def _plan(self, key: tuple[Any, ...], signals: Sequence[Tensor], values: list[Any]) -> Any:
         described, sizes, settings, narrow = key[:4]
@@ -150,22 +187,45 @@ class NetworkStep:
         are_ready = translation.inputs == list(range(len(signals))) and all(
             operand.has_batch and operand.dtype is setting.dtype for operand in setting.signals
         )
+        places, gains = [place for place, _ in translation.picks], self._stretch.gains
         return Plan(
             translation.graph.finish(ends),
             setting.dtype,
             None if are_ready else translation.inputs,
-            [place for place, _ in translation.picks],
+            places,
             [(i, transform) for i, (_, transform) in enumerate(translation.picks) if transform],
+            [(index, gains[place]) for index, place in enumerate(places) if place in gains],
             margins,
             _shapes(setting.values),
             translation.lengths,
             translation.layers,
+            (_fickle(self._stretch.signals, translation), _fickle(outputs, translation)),
         )
 
 
 def norm_settings(eps: float, has_gamma: bool, has_beta: bool, mode: int) -> NormSettings:
     statistics = _network.RUNNING if mode == RUNNING_STATISTICS else _network.BATCH
     return NormSettings(_network.Norm(eps, has_gamma, has_beta), statistics)
+
+
+def _statistics_are_constants(of_norms: list[Any]) -> bool:
+    """`of_norms` has each one's gamma, beta, mean and variance."""
+    return not _any_requires_grad(*of_norms[2::4], *of_norms[3::4])
+
+
+def _steady(tensors: list[Node]) -> list[int]:
+    return [index for index, tensor in enumerate(tensors) if not may_change(tensor)]
+
+
+def _fickle(tensors: list[Node], translation: Translation) -> list[int]:
+    read = translation.read_in_place_of_others
+    return [
+        i for i, x in enumerate(tensors) if translation.results[x].number in read and may_change(x)
+    ]
+
+
+def _with_copies(tensors: Sequence[Tensor], indices: list[int]) -> list[Tensor]:
+    return [x.clone() if index in indices else x for index, x in enumerate(tensors)]
 
 
 def _shapes(values: Sequence[Tensor | None]) -> list[torch.Size | None]:
@@ -195,6 +255,7 @@ class NetworkCall(NamedTuple):
     shapes: list[torch.Size]  # Of the signals.
     device: torch.device
     flags: int
+    trains: bool
 
     def _inputs(self) -> list[Tensor]:
         blank = torch.empty((), dtype=self.plan.dtype, device=self.device)
@@ -212,5 +273,5 @@ class NetworkCall(NamedTuple):
 
     def chains(self) -> list[tuple[int, ...]]:
         """The layers of each chain, numbered as in `entries`."""
-        stages = self.plan.network.stages(self._inputs(), self.flags)
+        stages = None if self.trains else self.plan.network.stages(self._inputs(), self.flags)
         return [stage.layers for stage in stages or () if stage.chained]

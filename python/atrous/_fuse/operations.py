@@ -24,6 +24,7 @@ class Operation(NamedTuple):
     operands: tuple[Any, ...]  # Tensors that may vary with the input, and numbers.
     options: dict[str, Any]  # Constants, sizes and weights.
     norm: Node | None = None  # The BatchNorm that it begins with.
+    is_spelled_out: bool = False  # Out of several calls.
 
     @property
     def tensors(self) -> list[Node]:

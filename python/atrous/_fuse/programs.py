@@ -46,8 +46,7 @@ class Program:
         elif convolutions:
             blocks = find_blocks(graph)
             body = write_forward(self._guards.source, graph, blocks, owner)
-            self._body = body.lines
-            self.sites = body.sites if module.training else body.sites_with_networks
+            self._body, self.sites = body.lines, body.sites
             self.can_compile = bool(blocks) and self._guards.compilable
 
     @functools.cached_property

@@ -44,6 +44,28 @@ class Region:
     prelude: list[Part] = field(default_factory=list)
     nodes: set[Node] = field(default_factory=set)  # Of all parts.
     has_a_norm: bool = False
+    # Weight norms that the network computes itself, all at once. They count among the nodes.
+    weight_norms: dict[Node, Part] = field(default_factory=dict)
+
+    def take_weight_norms(self) -> None:
+        """From the prelude."""
+        for part in self.prelude:
+            node, (name, options) = part.result, part.result.call
+            if name == "_weight_norm" and options["dim"] == 0 and len(node.users) == 1:
+                (user,) = node.users
+                is_weight = user.kind in CONVOLUTIONS and user.detail.weight is node
+                if is_weight and user in self.nodes and all(x.is_state for x in node.inputs):
+                    self.weight_norms[node] = part
+        self.prelude = [part for part in self.prelude if part.result not in self.weight_norms]
+        self.nodes.update(self.weight_norms)
+
+    def one_by_one(self) -> list[Part]:
+        """What runs in place of the network."""
+        parts = []
+        for part in self.parts:
+            used = (x for node in part.nodes for x in node.inputs)
+            parts += [*(self.weight_norms[x] for x in used if x in self.weight_norms), part]
+        return parts
 
     def escaping(self) -> tuple[list[Node], list[Node]]:
         """What later steps need: the tensors to compute, and then the views to take of them."""
@@ -99,6 +121,7 @@ class RegionFinder:
         def close() -> None:
             is_one_block = len(region.parts) == 1 and region.parts[0].block is not None
             is_useful = any(part.convolves for part in region.parts) and not is_one_block
+            region.take_weight_norms()
             steps.extend([region] if is_useful and region.escaping()[0] else run)
 
         def joins(part: Part) -> bool:

@@ -58,12 +58,9 @@ class _Findings:
         self.stock[Row(path, reason, own)] = None
 
     def add_network(self, paths: list[str], chains: list[tuple[int, ...]]) -> None:
-        if len(paths) == 1:
-            self.networks[Row(paths[0], "1 layer in one call")] = None
-        else:
-            self.networks[
-                Row(f"{paths[0]} ... {paths[-1]}", f"{len(paths)} layers in one call")
-            ] = None
+        paths = [path or "(model)" for path in paths]
+        row = Row(f"{paths[0]} ... {paths[-1]}", f"{len(paths)} layers in one call")
+        self.networks[row if len(paths) > 1 else Row(paths[0], "1 layer in one call")] = None
         for chain in chains:
             span = f"  {paths[chain[0]]} ... {paths[chain[-1]]}"
             self.networks[Row(span, f"a chain of {len(chain)}")] = None

@@ -1,6 +1,6 @@
 """What a network is built from: a run of operations, and what is known of its real operands."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,8 +15,13 @@ class Stretch:
     """Its operands from elsewhere come in four lists, in the order that a call passes them."""
 
     def __init__(
-        self, operations: list[Operation], varying: set[Node], outputs: list[Node]
+        self,
+        operations: list[Operation],
+        varying: set[Node],
+        outputs: list[Node],
+        weight_norms: Collection[Node] = (),
     ) -> None:
+        """For each of the `weight_norms`, a call passes the direction, and later the gain."""
         self.operations, self.outputs = operations, outputs
         made = {operation.node for operation in operations}
         operands = _unique([x for op in operations for x in op.tensors if x not in made])
@@ -26,6 +31,12 @@ class Stretch:
         factors = [x for x in operands if x not in varying]
         self.factor_count = len(factors)
         self.parameters = _unique([*factors, *(n for n in options if n.kind is not Kind.SIZE)])
+        self.passed = [x.source if x in weight_norms else x for x in self.parameters]
+        self.gains: dict[int, int] = {}  # The place of each direction's gain.
+        for place, weight in enumerate(self.parameters):
+            if weight in weight_norms:
+                self.gains[place] = len(self.passed)
+                self.passed.append(weight.call.options["g"])
         self.sizes = [node for node in options if node.kind is Kind.SIZE]
         self.norms = [operation.norm for operation in operations if operation.norm is not None]
 

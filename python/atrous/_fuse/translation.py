@@ -67,6 +67,8 @@ class Translation:
         self.layers: list[tuple[Extent, int]] = []  # Multiply-adds: positions, and of each.
         self.refused: dict[Node, Obstacle] = {}
         self.results: dict[Node, Any] = {}
+        # A backward pass may read these where stock PyTorch's reads a copy or another result.
+        self.read_in_place_of_others: set[int] = set()
         self._stretch, self._setting = stretch, setting
         self._places = {node: place for place, node in enumerate(stretch.parameters)}
         self._norms = itertools.count()
@@ -81,6 +83,7 @@ class Translation:
             except Refusal as refusal:
                 self.refused[operation.node] = Obstacle(*refusal.args)
                 return
+            self._note_stand_ins(operation)
         for node in self._stretch.outputs:
             self._node = node
             self._check_output(self.results[node])
@@ -125,6 +128,7 @@ class Translation:
             raise Refusal("its input is not a batch of signals", _SHAPES)
         if isinstance(first, Signal) == (operation.name in ("piece", "unpack")):
             raise Refusal("its input is not a tensor", _SHAPES)
+        first = self._maybe_wider(first) if operation.is_spelled_out else first
         return getattr(self, f"_{operation.name}")(first, *others, **operation.options)
 
     def _operand(self, value: Any) -> Any:
@@ -134,6 +138,15 @@ class Translation:
         if value in self.results:
             return self.results[value]
         return self.add_input(value) if value in self._stretch.signals else value
+
+    def _note_stand_ins(self, operation: Operation) -> None:
+        """A step that is spelled out saves other tensors, and one that is dropped made a copy."""
+        if operation.is_free and operation.name != "contiguous":
+            return
+        result = self.results[operation.node]
+        for x in filter(None, map(self.results.get, operation.tensors)):
+            if operation.is_spelled_out or x.number == result.number:
+                self.read_in_place_of_others.add(x.number)
 
     def _refuse(self, obstacle: Obstacle) -> None:
         self.refused.setdefault(self._node, obstacle)
@@ -209,9 +222,9 @@ class Translation:
         found = found._replace(layer=Layer(dilation, left + padding[0], right + padding[1], pre))
         layer, stride, form = found
         self._pick(weight, bias)
-        norm = self._next_norm(x).norm if has_norm else None
-        has_bias = bias is not None
-        y = self.graph.layer(layer, shape, self._in_rows(x), None, has_bias, norm, stride, form)
+        norm, statistics = self._next_norm(x) if has_norm else (None, _network.RUNNING)
+        options = bias is not None, norm, stride, form, statistics
+        y = self.graph.layer(layer, shape, self._in_rows(x), None, *options)
         length = x.length.plus(found.output_length(1, shape[2]) - 1)
         if stride != 1:
             length = self.lengths.derive(convolutions.Form.output_length, found, x.length, shape[2])
@@ -283,8 +296,6 @@ class Translation:
     # Activations.
 
     def _activate(self, x: Signal, activation: Activation, label: str = "") -> Signal:
-        is_spelled_out = bool(label) and self._node.call.name != label
-        x = self._maybe_wider(x) if is_spelled_out else x
         return x._replace(number=self.graph.activate(x.number, activation))
 
     def _prelu(self, x: Signal, weight: Node) -> Signal:
@@ -299,7 +310,7 @@ class Translation:
         for factor in (alpha, beta):
             self._pick_factor(x._replace(channels=1) if shared else x, factor)
         y = self.graph.activate(x.number, Activation(_layer.SNAKE, eps), shared)
-        return self._maybe_wider(x)._replace(number=y)
+        return x._replace(number=y)
 
     def _glu(self, x: Signal, dim: Any) -> Signal:
         value, gate = self._pieces(x, [x.channels // 2] * 2, dim)
@@ -319,11 +330,12 @@ class Translation:
         """Picks its parameters."""
         index = next(self._norms)
         norm, statistics = self._setting.norms[index]
-        if statistics != _network.RUNNING:
+        is_running = statistics == _network.RUNNING
+        if self._setting.is_frozen and not is_running:
             self._refuse(_TRAINS)
         self._needs_no_cast(x)
-        first = len(self._places) + 4 * index
-        places = enumerate((norm.gamma, norm.beta, True, True), first)
+        first = len(self._stretch.passed) + 4 * index
+        places = enumerate((norm.gamma, norm.beta, is_running, is_running), first)
         self.picks += [(place, None) for place, is_there in places if is_there]
         return NormSettings(norm, statistics)
 
