@@ -116,4 +116,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    command_line.run(main)
+    main()

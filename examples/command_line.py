@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import os
 import signal
 import sys
 from collections.abc import Callable
@@ -45,15 +46,13 @@ def reporting_errors(main: Callable[[], None]) -> Callable[[], None]:
     def wrapped() -> None:
         try:
             main()
+            sys.stdout.flush()
+        except BrokenPipeError:  # As when `head` has had enough.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # For the last flush.
+            sys.exit(128 + signal.SIGPIPE)
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
         except (OSError, ValueError) as error:
             sys.exit(f"Error: {error}")
 
     return wrapped
-
-
-def run(main: Callable[[], None]) -> None:
-    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # End quietly when `head` has had enough.
-    try:
-        main()
-    except KeyboardInterrupt:
-        sys.exit(128 + signal.SIGINT)

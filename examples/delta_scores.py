@@ -98,7 +98,7 @@ class Scorer:
         removed, added = sizes.to(self.device).T[:, :, None, None]
         dna = one_hot("".join(windows), self.device).view(4, -1, width).transpose(0, 1)
         before, after = self.predict(dna, strand).unflatten(0, (-1, 2)).unbind(1)
-        return self._aligned(after, removed, added) - before[:, :, : self.columns]
+        return torch.sub(self._aligned(after, removed, added), before[:, :, : self.columns])
 
     def _aligned(self, after: Tensor, removed: Tensor, added: Tensor) -> Tensor:
         """A changed sequence's probabilities, at the reference's positions.

@@ -42,10 +42,13 @@ def read_records(source: str) -> Iterator[Record]:
         )
 
 
+def _is_dna(sequence: str) -> bool:
+    return sequence.isascii() and not sequence.encode().translate(None, BASES)
+
+
 def _checked(name: str, sequence: str) -> Record:
     sequence = "".join(sequence.split())
-    is_clean = sequence.isascii() and not sequence.encode().translate(None, BASES)
-    if not is_clean and (stray := NOT_A_BASE.search(sequence)):
+    if not _is_dna(sequence) and (stray := NOT_A_BASE.search(sequence)):
         raise ValueError(f"{stray[0]!r} at position {stray.end()} of {name!r} is not a base")
     return Record(name, sequence)
 
@@ -80,7 +83,8 @@ class Genome:
         """From `start`, counted from 0, to before `end`. Both must lie in the contig."""
         if self._indexed is None:
             return self._sequences[contig][start:end]
-        sequence = self._indexed.fetch(contig, start, end)
-        if len(sequence) != end - start or not sequence.isascii():
-            raise ValueError(f"the FASTA file doesn't match its index at {contig}:{start + 1}")
+        sequence: str = self._indexed.fetch(contig, start, end)
+        if len(sequence) != end - start or not _is_dna(sequence):
+            place = f"{contig}:{start + 1}-{end}"
+            raise ValueError(f"{place} is not all bases, or the FASTA file's index is out of date")
         return sequence

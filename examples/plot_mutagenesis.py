@@ -68,8 +68,8 @@ def plot(
         grid = torch.zeros(len(BASES), len(positions))
         grid[rows, columns] = values
         # Where bases share a pixel, it shows the largest of their scores.
-        grid = functional.adaptive_max_pool1d(grid, min(len(positions), MOST_COLUMNS)).numpy()
-        image = axes.imshow(grid, colours, vmin=0, vmax=1, aspect="auto", extent=extent)
+        grid = functional.adaptive_max_pool1d(grid, min(len(positions), MOST_COLUMNS))
+        image = axes.imshow(grid.numpy(), colours, vmin=0, vmax=1, aspect="auto", extent=extent)
         image.set_interpolation("nearest")
         axes.set_yticks(range(len(BASES)), BASES)
         axes.set_ylabel("Changed to")
@@ -111,4 +111,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    command_line.run(main)
+    main()

@@ -55,7 +55,8 @@ class Annotator:
 
     def variants_of(self, record: VariantRecord) -> list[Variant]:
         """One for each allele and gene. The alleles that give none are marked in the record."""
-        reference, variants, skipped = record.ref or "", [], []
+        reference, skipped = record.ref or "", []
+        variants: list[Variant] = []
         genes, obstacle = self.locate(record.contig, record.start, reference)
         for allele in record.alts or (".",):
             reason = obstacle
@@ -133,7 +134,10 @@ def parse_arguments() -> argparse.Namespace:
 def main() -> None:
     arguments = parse_arguments()
     start, count = time.perf_counter(), 0
-    with vcf.reading(arguments.vcf) as (header, records), vcf.writing(arguments.output) as output:
+    source = vcf.reading(
+        arguments.vcf, show_progress=bool(arguments.output) or not sys.stdout.isatty()
+    )
+    with source as (header, records), vcf.writing(arguments.output) as output:
         genome = Genome(arguments.fasta)
         genes = read_genes(arguments.genes, genome) if arguments.genes else whole_strands(genome)
         scorer = Scorer(arguments.checkpoints, genome, arguments.distance, arguments.device)
@@ -154,4 +158,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    command_line.run(main)
+    main()

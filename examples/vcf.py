@@ -13,7 +13,9 @@ from rich.console import Console
 
 
 @contextmanager
-def reading(source: str) -> Iterator[tuple[pysam.VariantHeader, Iterator[pysam.VariantRecord]]]:
+def reading(
+    source: str, *, show_progress: bool
+) -> Iterator[tuple[pysam.VariantHeader, Iterator[pysam.VariantRecord]]]:
     """The header and records of a VCF or BCF file, compressed or not, or of "-"."""
     with ExitStack() as stack:
         file = sys.stdin.buffer if source == "-" else stack.enter_context(open(source, "rb"))
@@ -26,11 +28,11 @@ def reading(source: str) -> Iterator[tuple[pysam.VariantHeader, Iterator[pysam.V
             ) from error
         except OSError as error:
             raise OSError(f"can't read {source}: {error}") from error
-        bar = stack.enter_context(_progress_bar())
+        bar = stack.enter_context(_progress_bar(show_progress))
         yield variants.header, _records(source, variants, file, bar)
 
 
-def _progress_bar() -> progress.Progress:
+def _progress_bar(show: bool) -> progress.Progress:
     console = Console(stderr=True)
     return progress.Progress(
         progress.BarColumn(),
@@ -40,7 +42,7 @@ def _progress_bar() -> progress.Progress:
         console=console,
         transient=True,
         redirect_stdout=False,
-        disable=not console.is_terminal,
+        disable=not (show and console.is_terminal),
     )
 
 

@@ -63,7 +63,7 @@ def test_it_reads_a_pipe_and_ends_quietly_when_its_reader_does(tmp_path):
         assert process.stdout.readline().startswith("piped\t1\tacceptor")
         process.stdout.close()
         assert process.stderr.read() == ""
-        assert process.wait() == -signal.SIGPIPE
+        assert process.wait() == 128 + signal.SIGPIPE
 
 
 def test_bases_are_read_as_users_save_them(tmp_path):
