@@ -145,7 +145,7 @@ def main() -> None:
     arguments = parse_arguments()
     cases = select(arguments)
     jobs, seconds = min(arguments.jobs, len(cases)), arguments.seconds
-    report = {"version": FORMAT_VERSION, "search": not arguments.no_search}
+    report: Result = {"version": FORMAT_VERSION, "search": not arguments.no_search}
     report |= environment(arguments.device)
     print("{device}; PyTorch {torch}".format(**report))
     times = (f"{peer} ms" for peer in ("fused", *PEERS))

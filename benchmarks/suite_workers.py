@@ -53,6 +53,12 @@ def run_in_workers(
     waiting = deque(sorted(cases, key=lambda case: not case.compiled))
     prepared: dict[Case, tuple[ProcessPoolExecutor, Result]] = {}
     room = threading.Semaphore(MOST_TRAINING_CHECKS)
+    workers = []
+
+    def new_worker() -> ProcessPoolExecutor:
+        worker = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_worker)
+        workers.append(worker)
+        return worker
 
     def prepare_cases(worker: ProcessPoolExecutor) -> None:
         while True:
@@ -68,12 +74,12 @@ def run_in_workers(
             prepared[case] = worker, result
             state = result.get("failure", f"ready after {time.perf_counter() - start:.0f} s")
             print(f"[{len(prepared)}/{len(cases)}] {case.name}: {state}", file=sys.stderr)
+            if "failure" in result:  # The process may be dead, or its CUDA context spoiled.
+                worker = new_worker()
 
-    context = multiprocessing.get_context("spawn")
-    workers = [ProcessPoolExecutor(1, context, _start_worker) for _ in range(jobs)]
     threads = ThreadPoolExecutor(jobs)
     try:
-        list(threads.map(prepare_cases, workers))
+        list(threads.map(prepare_cases, [new_worker() for _ in range(jobs)]))
         for case in cases:
             worker, result = prepared[case]
             if "failure" not in result:
