@@ -154,7 +154,8 @@ Plan::Plan(std::shared_ptr<const Program> shared_program, const NetworkShape& ne
   ranges = Ranges(*program, shape.lengths);
   place_inputs_and_outputs(*this);
   lay_out(context);
-  if (shape.batch > 0) derived_bytes = graph::derived_bytes(*program, shape.type);
+  const Deriving deriving = deriving_on(context.device, chain_kernels != nullptr);
+  if (shape.batch > 0) derived_bytes = graph::derived_bytes(*program, shape.type, deriving);
 }
 
 Plan::Plan(std::shared_ptr<const Program> shared_program, NetworkShape network_shape, Ranges part,

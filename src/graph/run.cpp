@@ -55,10 +55,11 @@ void run(const Plan& plan, const NetworkArgs& args, const Context& context) {
   auto* const arena = static_cast<std::byte*>(context.workspace);
   std::byte* const derived = arena + plan.arena_bytes;
   std::byte* const packed = derived + plan.derived_bytes;
-  const ProgramWeights weights(*plan.program, args.weights, plan.shape.type, derived);
+  const ProgramWeights weights(*plan.program, args.weights, plan.shape.type, derived,
+                               deriving_on(context.device, plan.chain_kernels != nullptr));
   const Runner runner(plan, args, weights.of_layers,
                       {.arena = arena, .packed = packed, .scratch = packed + plan.packed_bytes},
-                      context);
+                      context, {}, weights.unmade);
   if (!weights.derivations.empty()) pass_kernels(plan.backend).derive(weights.derivations, context);
   runner.pack();
   runner.run();

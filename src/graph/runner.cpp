@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "backends.hpp"
+#include "cpu/forward.hpp"
 #include "graph/passes.hpp"
 
 namespace atrous::graph {
@@ -24,7 +25,7 @@ ForwardArgs forward_args(const LayerWeights& weights) {
 }  // namespace
 
 Runner::Runner(const Plan& plan, const NetworkArgs& args, std::span<const LayerWeights> of_layers,
-               Memory memory, const Context& context, LayerRoute route)
+               Memory memory, const Context& context, LayerRoute route, Unmade unmade)
     : plan_(plan),
       program_(*plan.program),
       args_(args),
@@ -36,7 +37,8 @@ Runner::Runner(const Plan& plan, const NetworkArgs& args, std::span<const LayerW
                .workspace_bytes = plan.scratch_bytes,
                .stream = context.stream,
                .shared_memory_limit = context.shared_memory_limit},
-      route_(std::move(route)) {
+      route_(std::move(route)),
+      unmade_(unmade) {
   // A copy of the caller's function might allocate.
   if (context.parallel_for) context_.parallel_for = std::cref(context.parallel_for);
 }
@@ -83,6 +85,9 @@ void Runner::run_alone(const Operation& operation) const {
   if (operation.addend) args.residual = signal(*operation.addend, first);
   args.y = signal({operation.result}, first);
   if (route_ && route_(problem, args, context_)) return;
+  if (const auto source = unmade_.empty() ? std::nullopt : unmade_[*operation.layer]) {
+    return cpu::forward_from_source(problem, args, *source, context_);
+  }
   selected_kernels(context_).forward(problem, args, context_);
 }
 

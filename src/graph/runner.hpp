@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <functional>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -21,11 +22,13 @@ class Runner {
   };
   /// Returns false to leave a layer to the layer kernel.
   using LayerRoute = std::function<bool(const Problem&, const ForwardArgs&, const Context&)>;
+  /// As in ProgramWeights. May be empty.
+  using Unmade = std::span<const std::optional<pass::Derivation>>;
   /// Returns whether it launched anything.
   using AfterLaunch = std::function<bool(const Launch&)>;
 
   Runner(const Plan& plan, const NetworkArgs& args, std::span<const LayerWeights> of_layers,
-         Memory memory, const Context& context, LayerRoute route = {});
+         Memory memory, const Context& context, LayerRoute route = {}, Unmade unmade = {});
 
   /// Writes the chains' packed weights.
   void pack() const;
@@ -48,6 +51,7 @@ class Runner {
   Memory memory_;
   Context context_;
   LayerRoute route_;
+  Unmade unmade_;
 };
 
 }  // namespace atrous::graph

@@ -1,5 +1,6 @@
 #include "graph/weights.hpp"
 
+#include "cpu/forward.hpp"
 #include "graph/arena.hpp"
 #include "graph/refuse.hpp"
 
@@ -13,6 +14,11 @@ std::size_t weight_bytes(const Layer& layer, DataType type) {
   return room_for(layer.out_channels * layer.in_channels * layer.kernel_size, type);
 }
 std::size_t bias_bytes(const Layer& layer) { return room_for(layer.out_channels, DataType::f32); }
+
+bool is_made(const LayerSource& source, Deriving deriving) {
+  return source.derivation &&
+         (deriving == Deriving::always || !cpu::can_read_source(*source.derivation));
+}
 
 }  // namespace
 
@@ -34,10 +40,10 @@ void check_weights(const Program& program, std::span<const LayerWeights> given) 
   }
 }
 
-std::size_t derived_bytes(const Program& program, DataType type) {
+std::size_t derived_bytes(const Program& program, DataType type, Deriving deriving) {
   std::size_t bytes = 0;
   for (const Operation& operation : program.operations) {
-    if (!operation.layer || !program.sources[*operation.layer].derivation) continue;
+    if (!operation.layer || !is_made(program.sources[*operation.layer], deriving)) continue;
     const Layer& layer = program.layer_of(operation);
     bytes += weight_bytes(layer, type) + bias_bytes(layer);
   }
@@ -45,8 +51,8 @@ std::size_t derived_bytes(const Program& program, DataType type) {
 }
 
 ProgramWeights::ProgramWeights(const Program& program, std::span<const LayerWeights> given,
-                               DataType type, std::byte* memory)
-    : of_layers(program.layers.size()) {
+                               DataType type, std::byte* memory, Deriving deriving)
+    : of_layers(program.layers.size()), unmade(program.layers.size()) {
   for (const Operation& operation : program.operations) {
     if (!operation.layer) continue;
     const Layer& layer = program.layer_of(operation);
@@ -58,10 +64,13 @@ ProgramWeights::ProgramWeights(const Program& program, std::span<const LayerWeig
     weights.bias = given[source.weights].bias;
     if (!source.derivation) continue;
 
-    pass::Derivation& derivation = derivations.emplace_back(*source.derivation);
+    const bool made = is_made(source, deriving);
+    pass::Derivation& derivation = made ? derivations.emplace_back(*source.derivation)
+                                        : unmade[*operation.layer].emplace(*source.derivation);
     derivation.source = weights.weight;
     derivation.source_bias = weights.bias;
     if (source.norm) derivation.norm = given[*source.norm];
+    if (!made) continue;
     derivation.weight = {memory, type};
     memory += weight_bytes(layer, type);
     if (!source.is_partial && (source.norm || weights.bias.data != nullptr)) {
