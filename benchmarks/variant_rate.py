@@ -70,7 +70,7 @@ def run(
         start = time.perf_counter()
         score_variants.main()
         seconds = time.perf_counter() - start
-    with pysam.VariantFile(str(output)) as records:
+    with output.open("rb") as file, pysam.VariantFile(file) as records:
         entries = [record.info["SpliceAI"][0].split("|")[2:6] for record in records]
     return len(entries) / seconds, torch.tensor([list(map(float, entry)) for entry in entries])
 
