@@ -69,9 +69,6 @@ struct FloatMath : Machine {
            shifter;
   }
 
- private:
-  static constexpr float small_exponent = 0.35F;
-
   /// From the constant term up.
   template <class... Higher>
   ATROUS_INLINE static Values polynomial(Values x, float lowest, Higher... higher) {
@@ -81,6 +78,9 @@ struct FloatMath : Machine {
       return Machine::multiply_add(polynomial(x, higher...), x, Machine::broadcast(lowest));
     }
   }
+
+ private:
+  static constexpr float small_exponent = 0.35F;
 
   /// Within x's own rounding error, with or without a fused multiply-add.
   ATROUS_INLINE static Values modulo_pi(Values x) {

@@ -29,10 +29,12 @@ void fill_zeros(Strip strip) {
 const pass::Terms* terms_of_rows(const pass::Step& step, const Region& region, int64_t channels) {
   thread_local std::vector<pass::Terms> terms;
   terms.resize(std::max<std::size_t>(terms.size(), region.channels.size));
+  pass::Terms* const rows = terms.data();
+  const auto read = [](Array array, int64_t i, float absent) { return read_or(array, i, absent); };
   for (int64_t row = 0; row < region.channels.size; ++row) {
-    terms[row] = terms_of(step, region.sample, region.channels.first + row, channels, read_or);
+    rows[row] = terms_of(step, region.sample, region.channels.first + row, channels, read);
   }
-  return terms.data();
+  return rows;
 }
 
 }  // namespace

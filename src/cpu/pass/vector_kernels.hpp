@@ -1,5 +1,7 @@
 #pragma once
 
+#include <type_traits>
+
 #include "cpu/pass/strip_kernels.hpp"
 #include "cpu/pass/vector_math.hpp"
 #include "cpu/simd/patch_access.hpp"
@@ -23,9 +25,19 @@ inline void write_strip(DataType type, Strip strip, MutablePatch target) {
 template <class Change>
 [[gnu::always_inline]] inline void change_row(Strip strip, int64_t row, Change change) {
   const int64_t first = row * strip.pitch;
-  for (int64_t offset = first; offset < first + strip.length; offset += lanes) {
-    store(strip.data + offset, change(load(strip.data + offset), offset));
+  const int64_t end = first + strip.length;
+  const auto changed = [&](int64_t offset) { return change(load(strip.data + offset), offset); };
+  // One vector's chain of operations is too long for the processor to overlap with the next ones'.
+  constexpr int64_t together = 3;
+  int64_t offset = first;
+  for (; offset + (together - 1) * lanes < end; offset += together * lanes) {
+    Floats results[together];
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < together; ++i) results[i] = changed(offset + i * lanes);
+#pragma GCC unroll 4
+    for (int64_t i = 0; i < together; ++i) store(strip.data + offset + i * lanes, results[i]);
   }
+  for (; offset < end; offset += lanes) store(strip.data + offset, changed(offset));
 }
 
 [[gnu::flatten]] inline void activate_strip(Activation activation, const pass::Terms* terms,
@@ -46,14 +58,23 @@ inline void normalize_strip(const pass::Terms* terms, Strip strip) {
   }
 }
 
+template <int first, int... lane>
+inline Floats every_second(Floats low, Floats high, std::integer_sequence<int, lane...> /*lanes*/) {
+  return shuffle<(first + 2 * lane)...>(low, high);
+}
+
 inline void normalize_positions(const pass::Moments* moments, Strip strip) {
   for (int64_t t = 0; t < strip.length; t += lanes) {
-    Floats mean{};
-    Floats inv_std{};
-    for (int64_t lane = 0; lane < lanes && t + lane < strip.length; ++lane) {
-      mean[lane] = moments[t + lane].mean;
-      inv_std[lane] = moments[t + lane].inv_std;
+    pass::Moments last[lanes];
+    const pass::Moments* source = moments + t;
+    if (t + lanes > strip.length) {
+      for (int64_t i = 0; i < lanes; ++i) last[i] = source[t + i < strip.length ? i : 0];
+      source = last;
     }
+    const Floats low = load(source);
+    const Floats high = load(source + lanes / 2);
+    const Floats mean = every_second<0>(low, high, EachLane{});
+    const Floats inv_std = every_second<1>(low, high, EachLane{});
     for (int64_t row = 0; row < strip.rows; ++row) {
       float* const values = strip.data + row * strip.pitch + t;
       store(values, (load(values) - mean) * inv_std);
@@ -70,8 +91,30 @@ inline void combine_strip(const float* operand, Strip strip) {
   }
 }
 
+/// The compiler has short shuffles for a few phases. Returns whether there are so few.
+template <bool splits, int64_t count = 2>
+inline bool move_few_phases(std::conditional_t<splits, const float, float>* __restrict row,
+                            Strip phases) {
+  if constexpr (count <= 4) {
+    if (phases.rows != count) return move_few_phases<splits, count + 1>(row, phases);
+#pragma GCC ivdep
+    for (int64_t t = 0; t < phases.length; ++t) {
+      for (int64_t phase = 0; phase < count; ++phase) {
+        float& in_phase = phases.data[phase * phases.pitch + t];
+        if constexpr (splits) {
+          in_phase = row[t * count + phase];
+        } else {
+          row[t * count + phase] = in_phase;
+        }
+      }
+    }
+  }
+  return count <= 4;
+}
+
 /// Transposes squares whose rows overlap in `row`, where there are fewer phases than lanes.
 inline void split_phases(const float* row, int64_t length, Strip phases) {
+  if (move_few_phases<true>(row, phases)) return;
   for (int64_t t = 0; t < phases.length; t += lanes) {
     for (int64_t first = 0; first < phases.rows; first += lanes) {
       Floats square[lanes];
@@ -89,6 +132,7 @@ inline void split_phases(const float* row, int64_t length, Strip phases) {
 
 /// The last phases go first, so that what their vectors spill is overwritten.
 inline void merge_phases(Strip phases, float* row) {
+  if (move_few_phases<false>(row, phases)) return;
   for (int64_t t = 0; t < phases.length; t += lanes) {
     for (int64_t first = (phases.rows - 1) & -lanes; first >= 0; first -= lanes) {
       Floats square[lanes];
@@ -203,12 +247,11 @@ inline void softmax_strip(bool is_log, Strip strip) {
       store(x, is_log ? distance : power);
       return power;
     });
-    Floats logarithm{};
-    for (int lane = 0; is_log && lane < lanes; ++lane)
-      logarithm[lane] = __builtin_logf(total[lane]);
+    Floats scale = 1 / total;
+    for (int lane = 0; is_log && lane < lanes; ++lane) scale[lane] = __builtin_logf(total[lane]);
     for (int64_t row = 0; row < strip.rows; ++row) {
       float* const x = strip.data + row * strip.pitch + t;
-      store(x, is_log ? load(x) - logarithm : load(x) / total);
+      store(x, is_log ? load(x) - scale : load(x) * scale);
     }
   }
 }
