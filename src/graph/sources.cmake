@@ -1,6 +1,5 @@
 # Adds networks to the `atrous` target, and their kernels to each back end that it has.
 target_sources(atrous PRIVATE
-  src/cpu/network_kernels.cpp
   src/graph/chain.cpp
   src/graph/chain_launch.cpp
   src/graph/chain_option.cpp
@@ -19,8 +18,6 @@ target_sources(atrous PRIVATE
   src/network.cpp
   src/network_kernels.cpp)
 
-foreach(folder sm80 sm90)
-  if(TARGET atrous_${folder})
-    target_sources(atrous_${folder} PRIVATE src/cuda/${folder}/network.cu)
-  endif()
-endforeach()
+if(TARGET atrous_sm90)
+  target_sources(atrous_sm90 PRIVATE src/cuda/sm90/network.cu)
+endif()

@@ -1,5 +1,4 @@
 #include "cuda/chain/launch.cuh"
-#include "cuda/pointwise/tensor_sum.cuh"
 
 namespace atrous::cuda::sm90 {
 namespace {
@@ -11,10 +10,6 @@ struct Target {
 
 class GpuNetworkKernels final : public NetworkKernels {
  public:
-  void sum(const SumArgs& args, const Context& context) const override {
-    launch_sum<Target>(args, context);
-  }
-
   const ChainKernels* chains(const Context& context) const override {
     static const HopperChainKernels<Target> kernels;
     return current_machine<Target>(context).shared_bytes >= chain::shared_bytes ? &kernels

@@ -13,9 +13,6 @@ class ChainEmulator final : public NetworkKernels, public ChainKernels {
  public:
   explicit ChainEmulator(chain::Machine machine) : machine_(machine) {}
 
-  void sum(const SumArgs& args, const Context& context) const override {
-    cpu::network_kernels().sum(args, context);
-  }
   [[nodiscard]] const ChainKernels* chains(const Context& /*context*/) const override {
     return this;
   }
