@@ -68,7 +68,10 @@ template <class Math, class Values = typename Math::Values, class Real = typenam
 struct Elu {
   Real alpha;
 
-  ATROUS_INLINE Values value(Values x) const { return x > 0 ? x : alpha * Math::expm1(x); }
+  ATROUS_INLINE Values value(Values x) const {
+    // Without a branch for each value on the GPU.
+    return (x > 0 ? x : Values{}) + alpha * Math::expm1(x > 0 ? Values{} : x);
+  }
   ATROUS_INLINE Values gradient(Values x, Values dy) const {
     return x > 0 ? dy : dy * alpha * Math::exp(x);
   }

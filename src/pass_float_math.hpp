@@ -7,7 +7,7 @@
 
 namespace atrous::pass {
 
-/// `Machine` gives `Values`, broadcast, multiply_add, abs, reciprocal, exp and exp2.
+/// `Machine` gives `Values`, broadcast, multiply_add, if_negative, abs, reciprocal, exp and exp2.
 /// The polynomials are minimax fits.
 template <class Machine>
 struct FloatMath : Machine {
@@ -25,8 +25,8 @@ struct FloatMath : Machine {
     const Values cubic =
         polynomial(square, -0.333325982F, 0.133131146F, -0.0522116609F, 0.015612389F);
     const Values rise = Machine::exp2(x * (2 * std::numbers::log2e_v<float>));
-    return square < 0.36F ? Machine::multiply_add(cubic * square, x, x)
-                          : 1 - 2 * Machine::reciprocal(rise + 1);
+    return Machine::if_negative(square - 0.36F, Machine::multiply_add(cubic * square, x, x),
+                                1 - 2 * Machine::reciprocal(rise + 1));
   }
 
   ATROUS_INLINE static Values sigmoid(Values x) {

@@ -18,8 +18,8 @@ struct Terms {
 
 /// In both, read(array, index, absent) gives a value of an optional array. Whatever the norm lacks
 /// does nothing.
-template <class Read>
-ATROUS_INLINE Terms running_terms(const LayerWeights& norm, float eps, int64_t channel, Read read) {
+template <class Index, class Read>
+ATROUS_INLINE Terms running_terms(const LayerWeights& norm, float eps, Index channel, Read read) {
   Terms terms{read(norm.running_mean, channel, 0), read(norm.gamma, channel, 1),
               read(norm.beta, channel, 0)};
   const float variance = read(norm.running_var, channel, 1);
@@ -28,13 +28,14 @@ ATROUS_INLINE Terms running_terms(const LayerWeights& norm, float eps, int64_t c
 }
 
 /// Statistics::position leaves its moments to the caller.
-template <class Read>
-ATROUS_INLINE Terms terms_of(const Step& step, int64_t sample, int64_t channel, int64_t channels,
+template <class Index, class Read>
+ATROUS_INLINE Terms terms_of(const Step& step, Index sample, Index channel, int64_t channels,
                              Read read) {
-  const int64_t index = step.shares_weights ? 0 : channel;
+  const auto index = step.shares_weights ? 0 : channel;
   if (step.kind == Step::Kind::activate && has_weights(step.activation.kind)) {
-    return {0, read(step.weights.weight, index, 1),
-            snake_gain(step.activation, read(step.weights.beta, index, 0))};
+    const float weight = read(step.weights.weight, index, 1);
+    if (step.activation.kind == Activation::Kind::prelu) return {0, weight, 0};
+    return {0, weight, snake_gain(step.activation, read(step.weights.beta, index, 0))};
   }
   if (step.kind != Step::Kind::normalize) return {0, step.factor, step.offset};
   if (step.statistics == Statistics::running) {

@@ -16,6 +16,7 @@ struct VectorMachine {
   static Floats multiply_add(Floats a, Floats b, Floats c) {
     return ATROUS_ISA::multiply_add(a, b, c);
   }
+  static Floats if_negative(Floats test, Floats a, Floats b) { return test < 0 ? a : b; }
   static Floats abs(Floats x) { return (Floats)((Bits)x & 0x7fffffff); }
   static Floats reciprocal(Floats x) { return 1 / x; }
   static Floats exp(Floats x);

@@ -29,7 +29,7 @@ __device__ inline bool holds_in_warp(bool condition) {
 }
 
 template <class Void>
-__device__ Void* advance(Void* data, DataType type, int64_t elements) {
+__host__ __device__ Void* advance(Void* data, DataType type, int64_t elements) {
   using Byte = std::conditional_t<std::is_const_v<Void>, const char, char>;
   return static_cast<Byte*>(data) + elements * size_of(type);
 }
@@ -81,76 +81,104 @@ struct Bunch {
 template <int Quads>
 struct Place {
   static constexpr int size = quad * Quads;
-  static constexpr unsigned everything = (1U << size) - 1;
+  static constexpr unsigned everything = ~0U >> (32 - size);
 
   int64_t first = 0;
   int64_t length = 0;  ///< Of the row.
   int quad_step = 0;
   int step = 1;
   Padding padding = Padding::zeros;
-  unsigned inside = 0;  ///< A bit for each value that lies in the row.
+  bool wraps = false;             ///< Some value lies outside the row, in padding other than zeros.
+  unsigned defined = everything;  ///< A bit for each value that has a source in the row.
 
   Place() = default;
   __device__ Place(int64_t first, int64_t length, int quad_step, int step = 1,
                    Padding padding = Padding::zeros)
       : first(first), length(length), quad_step(quad_step), step(step), padding(padding) {
-    const int span = offset(size - 1) + 1;
-    inside = everything;
-    if (first >= 0 && first + span <= length) return;
-    const auto low = static_cast<int>(min(max(-first, int64_t{0}), int64_t{span}));
-    const auto high = static_cast<int>(min(max(length - first, int64_t{0}), int64_t{span}));
-    inside = 0;
+    if (first >= 0 && first + offset(size - 1) < length) return;
+    wraps = padding != Padding::zeros;
+    if (padding == Padding::replicate) return;
+    const int64_t reach =
+        padding == Padding::zeros ? 0 : length - (padding == Padding::reflect ? 1 : 0);
+    const int low = offset_of(-reach);
+    const int high = offset_of(length + reach);
     if (step == 1) {
-      const auto bit = [](int index) { return 1U << min(max(index, 0), quad); };
-      unrolled<Quads>([&](int q) {
-        inside |= (bit(high - q * quad_step) - bit(low - q * quad_step)) << quad * q;
-      });
-    } else {
-      unrolled<size>([&](int i) { inside |= unsigned{offset(i) >= low && offset(i) < high} << i; });
+      defined = before(high);
+      if (low > 0) defined &= ~before(low);
+      return;
     }
+    defined = 0;
+    const auto count = static_cast<unsigned>(high - low);
+    unrolled<size>([&](int i) {
+      if (static_cast<unsigned>(offset(i) - low) < count) defined |= 1U << i;
+    });
+  }
+
+  /// A bit for each value whose offset is below `end`, with a step of 1.
+  [[nodiscard]] __device__ unsigned before(int end) const {
+    unsigned bits = 0;
+    unrolled<Quads>([&](int q) {
+      const int ones = max(end - q * (quad_step - quad), 0);
+      bits |= __funnelshift_lc(~0U, 0, ones) & 15U << quad * q;
+    });
+    return bits;
   }
 
   [[nodiscard]] __device__ int offset(int i) const {
     return i / quad * quad_step + i % quad * step;
   }
-  [[nodiscard]] __device__ bool has(int i) const { return (inside >> i & 1) != 0; }
-  [[nodiscard]] __device__ bool has_quad(int q) const { return (inside >> quad * q & 15) == 15; }
-  [[nodiscard]] __device__ bool wraps() const {
-    return padding != Padding::zeros && inside != everything;
+  /// Clamped to what an int holds.
+  [[nodiscard]] __device__ int offset_of(int64_t position) const {
+    return static_cast<int>(min(max(position - first, int64_t{0}), int64_t{1} << 30));
   }
+  [[nodiscard]] __device__ bool has(int i) const { return (defined >> i & 1) != 0; }
+  [[nodiscard]] __device__ bool has_quad(int q) const { return (~defined >> quad * q & 15) == 0; }
+  [[nodiscard]] __device__ bool meets_quad(int q) const { return (defined >> quad * q & 15) != 0; }
   [[nodiscard]] __device__ bool is_whole_quads() const {
-    return step == 1 && !wraps() && inside == (inside & 0x1111) * 15;
+    return defined == (defined & 0x11111111) * 15;
   }
 
   /// Otherwise each value's address would be worked out ahead of a loop, and fill the registers.
   [[nodiscard]] __device__ Place pinned() const {
     Place copy = *this;
     copy.first = ptx::pinned(first);
-    copy.quad_step = ptx::pinned(quad_step);
-    copy.step = ptx::pinned(step);
-    copy.inside = ptx::pinned(inside);
+    copy.defined = ptx::pinned(defined);
+    if constexpr (Quads != wide_quads) {  // Those have constants, or no loop.
+      copy.quad_step = ptx::pinned(quad_step);
+      copy.step = ptx::pinned(step);
+    }
     return copy;
   }
 
-  /// Calls use(i, element) for each value that the row or its padding defines.
+  __device__ __forceinline__ void fill_undefined(Bunch<Quads>& bunch, float value) const {
+    if (defined != everything) bunch.change([&](float x, int i) { return has(i) ? x : value; });
+  }
+
+  /// Calls use(i, element) for each value that is defined.
   template <class Element, class Use>
   __device__ __forceinline__ void gather(const Element* row, Use use) const {
-    if (holds_in_warp(!wraps())) {
-      const Element* const start = row + first;
-      unrolled<size>([&](int i) {
-        if (has(i)) use(i, start[offset(i)]);
+    const Element* const middle = ptx::pinned_global(row + first);
+    if (padding == Padding::zeros || holds_in_warp(!wraps)) {
+      return unrolled<size>([&](int i) {
+        if (has(i)) use(i, middle[offset(i)]);
       });
-      return;
     }
+    // Beyond each end, the source moves forward, backward or not at all.
+    const int direction = padding == Padding::circular ? 1 : padding == Padding::reflect ? -1 : 0;
     const int64_t last = length - 1;
+    const Element* const left =
+        ptx::pinned_global(row + direction * first + (direction > 0 ? length : 0));
+    const Element* const right =
+        ptx::pinned_global(left + (direction > 0 ? -2 * length : (1 - direction) * last));
+    const int low = offset_of(0);
+    const int high = offset_of(length);
     unrolled<size>([&](int i) {
-      int64_t position = first + offset(i);
-      if (padding == Padding::circular) {
-        position += position < 0 ? length : position > last ? -length : 0;
-      } else if (padding == Padding::reflect) {
-        position = position < 0 ? -position : position > last ? 2 * last - position : position;
-      }
-      use(i, row[min(max(position, int64_t{0}), last)]);
+      const bool is_left = offset(i) < low;
+      const bool is_outside = is_left || offset(i) >= high;
+      const Element* const outside = is_left ? left : right;
+      const Element* const source =
+          (is_outside ? outside : middle) + (is_outside ? direction : 1) * offset(i);
+      if (has(i)) use(i, *source);
     });
   }
 };
@@ -165,7 +193,9 @@ struct Fetched {
     Bunch<Quads> bunch;
     const auto convert = [&]<class T>(T) {
       if (sizeof(T) == 2 && is_packed) {
-        unrolled<quad * Quads>([&](int i) { bunch.at[i] = element_of<T>(words[i & ~1], i % 2); });
+        unrolled<quad * Quads>([&](int i) {
+          bunch.at[i] = element_of<T>(words[i / quad * quad + i % quad / 2], i % 2);
+        });
       } else {
         unrolled<quad * Quads>([&](int i) { bunch.at[i] = element_of<T>(words[i], 0); });
       }
@@ -179,19 +209,22 @@ struct Fetched {
   }
 };
 
+/// Where there is memory on both sides of the row, a quad may reach past its ends.
 template <int Quads>
 __device__ __forceinline__ Fetched<Quads> fetch(const void* row, DataType type,
-                                                const Place<Quads>& place) {
+                                                const Place<Quads>& place, bool has_margins) {
   Fetched<Quads> fetched;
-  const void* const start = advance(row, type, place.first);
-  fetched.is_packed = holds_in_warp(place.is_whole_quads() && into_quad(start, type) == 0);
+  const void* const start = ptx::pinned_global(advance(row, type, place.first));
+  fetched.is_packed =
+      holds_in_warp(place.step == 1 && !place.wraps && into_quad(start, type) == 0 &&
+                    (has_margins || place.is_whole_quads()));
   with_width(type, [&]<class Bits>(Bits) {
     if (!fetched.is_packed) {
       return place.pinned().gather(static_cast<const Bits*>(row),
                                    [&](int i, Bits bits) { fetched.words[i] = bits; });
     }
     unrolled<Quads>([&](int q) {
-      if (!place.has(quad * q)) return;
+      if (!place.meets_quad(q)) return;
       const Bits* const source = static_cast<const Bits*>(start) + q * place.quad_step;
       std::uint32_t* const words = fetched.words + quad * q;
       if constexpr (sizeof(Bits) == 4) {
@@ -199,11 +232,21 @@ __device__ __forceinline__ Fetched<Quads> fetch(const void* row, DataType type,
         words[0] = four.x, words[1] = four.y, words[2] = four.z, words[3] = four.w;
       } else {
         const uint2 two = *reinterpret_cast<const uint2*>(source);
-        words[0] = two.x, words[2] = two.y;
+        words[0] = two.x, words[1] = two.y;
       }
     });
   });
   return fetched;
+}
+
+/// A row of one of the signals of `values`.
+template <int Quads>
+__device__ __forceinline__ Fetched<Quads> fetch(const Signal& signal, const pass::Values& values,
+                                                Row row, const Place<Quads>& place) {
+  const bool is_between_rows = row.channel > 0 &&
+                               row.channel + 1 < static_cast<int>(values.channels) &&
+                               signal.channel_stride >= quad;
+  return fetch(row_start(signal, values.type, row), values.type, place, is_between_rows);
 }
 
 /// The place has a step of 1.
@@ -222,10 +265,11 @@ __device__ __forceinline__ void store_as(T* start, const Place<Quads>& place, bo
     }
   });
   if (is_aligned && place.is_whole_quads()) return;
+  const Place<Quads> rest = place.pinned();
   unrolled<Quads>([&](int q) {
-    if (is_aligned && place.has_quad(q)) return;
+    if (is_aligned && rest.has_quad(q)) return;
     unrolled<quad>([&](int i) {
-      if (place.has(quad * q + i)) start[q * place.quad_step + i] = T(bunch.at[quad * q + i]);
+      if (rest.has(quad * q + i)) start[q * rest.quad_step + i] = T(bunch.at[quad * q + i]);
     });
   });
 }
@@ -233,7 +277,7 @@ __device__ __forceinline__ void store_as(T* start, const Place<Quads>& place, bo
 template <int Quads>
 __device__ __forceinline__ void store(void* row, DataType type, const Place<Quads>& place,
                                       const Bunch<Quads>& bunch) {
-  void* const start = advance(row, type, place.first);
+  void* const start = ptx::pinned_global(advance(row, type, place.first));
   const bool is_aligned = into_quad(start, type) == 0;
   if (type == DataType::f32) {
     store_as(static_cast<float*>(start), place, is_aligned, bunch);

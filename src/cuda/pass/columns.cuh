@@ -10,6 +10,8 @@
 
 namespace atrous::cuda::passes {
 
+inline constexpr int column_threads = 256;
+
 template <class Pass>
 struct ColumnJob {
   Divisor lanes;
@@ -27,7 +29,7 @@ struct Column {
     const auto [own_team, lane] = job.lanes.divide(static_cast<int>(threadIdx.x));
     sample = block_sample;
     team = own_team;
-    place = {(int64_t{segment} * lanes + lane) * quad, values.length, 0};
+    place = {(int64_t{segment} * lanes + lane) * quad, values.length, quad};
   }
 
   /// Calls use(row, bunch) for each of the thread's channels, with the next one's load in flight.
@@ -40,7 +42,7 @@ struct Column {
       const Fetched<1> x = next;
       if (row.channel + teams < channels) {
         const Row ahead{sample, row.channel + teams};
-        next = fetch(row_start(values.x, values.type, ahead), values.type, place);
+        next = fetch(values.x, values, ahead, place);
       }
       if (row.channel < 0) continue;
       const auto terms = [&](int index) {
@@ -89,7 +91,7 @@ struct alignas(8) Exponentials {
   }
 };
 
-__global__ void __launch_bounds__(max_threads)
+__global__ void __launch_bounds__(column_threads)
     softmax_kernel(const __grid_constant__ ColumnJob<pass::Softmax> job) {
   const Column column(job);
   const DataType type = job.pass.values.type;
@@ -115,7 +117,7 @@ __global__ void __launch_bounds__(max_threads)
   });
 }
 
-__global__ void __launch_bounds__(max_threads)
+__global__ void __launch_bounds__(column_threads)
     position_moments_kernel(const __grid_constant__ ColumnJob<pass::Measure> job) {
   const Column column(job);
   await_and_release();
@@ -139,11 +141,11 @@ void launch_columns(const Pass& pass, Backend backend, const Context& context) {
   const int64_t quads = ceil_div(values.length, quad);
   // A wide team reads longer runs and adds fewer parts, if that leaves enough blocks.
   constexpr int64_t blocks_to_fill_a_gpu = 1024;
-  const int64_t widest = std::max<int64_t>(max_threads / values.channels, 4);
+  const int64_t widest = std::max<int64_t>(column_threads / values.channels, 4);
   const int64_t filling = std::min<int64_t>(values.batch * quads / blocks_to_fill_a_gpu, 64);
   const int64_t wanted = std::bit_floor(static_cast<unsigned>(std::max(widest, filling)));
   const auto lanes = static_cast<int>(std::min(wanted, quads));
-  const int teams = std::min(max_threads / lanes, narrow(values.channels));
+  const int teams = std::min(column_threads / lanes, narrow(values.channels));
   const int segments = narrow(ceil_div(quads, lanes));
   const int threads = teams * lanes;
   launch_pass<Kernel>(

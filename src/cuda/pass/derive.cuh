@@ -8,6 +8,8 @@
 
 namespace atrous::cuda::passes {
 
+inline constexpr int weight_quads = 4;
+
 struct LayerJob {
   Tiling tiling;
   Divisor taps;
@@ -22,9 +24,9 @@ struct DeriveJob {
   LayerJob layers[max_layer_jobs];
 };
 
-__device__ __forceinline__ Fetched<bunch_quads> fetch_weights(const LayerJob& job, int output,
-                                                              int phase,
-                                                              const Place<bunch_quads>& place) {
+__device__ __forceinline__ Fetched<weight_quads> fetch_weights(const LayerJob& job, int output,
+                                                               int phase,
+                                                               const Place<weight_quads>& place) {
   const pass::Derivation& layer = job.derivation;
   const bool flips = layer.is_transposed;
   const int64_t input_step = (flips ? layer.out_channels : 1) * layer.kernel_size;
@@ -33,11 +35,11 @@ __device__ __forceinline__ Fetched<bunch_quads> fetch_weights(const LayerJob& jo
                         (flips ? (layer.taps - 1) * layer.period : 0) + layer.first_phase + phase;
   const void* const source = advance(layer.source.data, layer.source.type, first);
   if (tap_step == 1 && layer.taps == layer.kernel_size) {
-    return fetch(source, layer.source.type, place);
+    return fetch(source, layer.source.type, place, false);
   }
-  Fetched<bunch_quads> fetched;
+  Fetched<weight_quads> fetched;
   with_width(layer.source.type, [&]<class Bits>(Bits) {
-    unrolled<bunch_values>([&](int i) {
+    unrolled<quad * weight_quads>([&](int i) {
       const auto [input, tap] = job.taps.divide(static_cast<int>(place.first) + place.offset(i));
       const Bits* const weight = static_cast<const Bits*>(source) + input * input_step;
       if (place.has(i)) fetched.words[i] = weight[tap * tap_step];
@@ -62,12 +64,12 @@ __global__ void __launch_bounds__(max_threads)
                                           : output * layer.phases + share.phase;
   const int64_t length = layer.weight.data == nullptr ? 0 : layer.in_channels * layer.taps;
   void* const result = advance(layer.weight.data, layer.weight.type, row * length);
-  const Place<bunch_quads> place(
+  const Place<weight_quads> place(
       share.first + quad * share.lane - into_quad(result, layer.weight.type), length,
       job.tiling.quad_step());
-  const Fetched<bunch_quads> fetched = fetch_weights(job, output, share.phase, place);
+  const Fetched<weight_quads> fetched = fetch_weights(job, output, share.phase, place);
   const Terms norm = pass::running_terms(layer.norm, layer.eps, output, Reader{});
-  Bunch<bunch_quads> weights = fetched.unpack(layer.source.type);
+  Bunch<weight_quads> weights = fetched.unpack(layer.source.type);
   weights.change([&](float weight, int) { return weight * norm.scale; });
   store(result, layer.weight.type, place, weights);
 
@@ -83,9 +85,9 @@ inline LayerJob job_for(const pass::Derivation& layer) {
   constexpr int transposed_lanes = 8;
   const int64_t length = layer.weight.data == nullptr ? 1 : narrow(layer.in_channels * layer.taps);
   const int phases = phases_in_tile(layer.phases);
-  const RowCut cut =
-      cut_row(length + alignment_slack({layer.weight.data, 0, length}, layer.weight.type),
-              layer.is_transposed ? transposed_lanes : max_threads / phases);
+  const RowCut cut = cut_row<weight_quads>(
+      length + alignment_slack({layer.weight.data, 0, length}, layer.weight.type),
+      layer.is_transposed ? transposed_lanes : max_threads / phases);
   narrow(layer.kernel_size);
   return {{{.rows = layer.out_channels},
            layer.out_channels,

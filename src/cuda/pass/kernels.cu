@@ -29,7 +29,7 @@ class GpuPassKernels final : public PassKernels {
 
   [[nodiscard]] std::size_t workspace_bytes(const pass::Measure& measure) const override {
     if (measure.statistics == pass::Statistics::position) return 0;
-    return tiling_of(measure).blocks * sizeof(Powers);
+    return measure_workspace_bytes(measure);
   }
   void measure(const pass::Measure& measure, const Context& context) const override {
     if (measure.statistics == pass::Statistics::position) {

@@ -14,8 +14,9 @@ struct MapJob {
   pass::Map map;
 };
 
-__device__ __forceinline__ Fetched<bunch_quads> fetch_merged(const MapJob& job, Row row,
-                                                             const Place<bunch_quads>& place) {
+template <int Quads>
+__device__ __forceinline__ Fetched<Quads> fetch_merged(const MapJob& job, Row row,
+                                                       const Place<Quads>& place) {
   const pass::Values& values = job.map.values;
   const pass::Merge& merge = job.map.merge;
   const Divisor& phases = job.merged_phases;
@@ -25,28 +26,29 @@ __device__ __forceinline__ Fetched<bunch_quads> fetch_merged(const MapJob& job, 
   const auto near = static_cast<int>(start - far * merge.count);
   const Divisor::Result hop = phases.divide(place.quad_step);
 
-  Fetched<bunch_quads> fetched;
+  Fetched<Quads> fetched;
   with_width(values.type, [&]<class Bits>(Bits) {
-    const auto* const main = static_cast<const Bits*>(row_start(values.x, values.type, row));
-    const auto* const rest = static_cast<const Bits*>(row_start(merge.rest, values.type, row));
+    const auto* const main =
+        static_cast<const Bits*>(row_start(values.x, values.type, row)) + (far - quad);
+    const auto* const rest =
+        static_cast<const Bits*>(row_start(merge.rest, values.type, row)) + (far - quad);
     const auto locate = [&](int i) {
       const auto [column, phase] = phases.divide(near + place.offset(i));
-      const int64_t in_rest = phase - merge.rest_phase;
-      const Bits* const source = in_rest < 0
-                                     ? main + phase * values.channels * values.x.channel_stride
-                                     : rest + in_rest * values.channels * merge.rest.channel_stride;
-      return source + (far - quad + column);
+      const int in_rest = phase - static_cast<int>(merge.rest_phase);
+      const int64_t stride = in_rest < 0 ? values.x.channel_stride : merge.rest.channel_stride;
+      const int rows = (in_rest < 0 ? phase : in_rest) * job.tiling.channels.value();
+      return ptx::pinned_global((in_rest < 0 ? main : rest) + rows * stride + column);
     };
-    if (hop.remainder == 0) {  // All quads meet the same phases.
+    if (Quads == wide_quads || hop.remainder == 0) {  // All quads meet the same phases.
       unrolled<quad>([&](int first) {
         const Bits* const source = locate(first);
-        unrolled<bunch_quads>([&](int q) {
+        unrolled<Quads>([&](int q) {
           if (place.has(quad * q + first))
             fetched.words[quad * q + first] = source[q * hop.quotient];
         });
       });
     } else {
-      unrolled<bunch_values>([&](int i) {
+      unrolled<quad * Quads>([&](int i) {
         if (place.has(i)) fetched.words[i] = *locate(i);
       });
     }
@@ -54,7 +56,16 @@ __device__ __forceinline__ Fetched<bunch_quads> fetch_merged(const MapJob& job, 
   return fetched;
 }
 
-__global__ void __launch_bounds__(max_threads, 3) map_kernel(const __grid_constant__ MapJob job) {
+// Hopper's maps fit in 80 registers.
+#if __CUDA_ARCH__ >= 900
+inline constexpr int resident_maps = resident_blocks + 1;
+#else
+inline constexpr int resident_maps = resident_blocks;
+#endif
+
+template <int Quads>
+__global__ void __launch_bounds__(max_threads, resident_maps)
+    map_kernel(const __grid_constant__ MapJob job) {
   const Tiling& tiling = job.tiling;
   const pass::Values& values = job.map.values;
   const pass::Spread& spread = job.map.spread;
@@ -65,54 +76,57 @@ __global__ void __launch_bounds__(max_threads, 3) map_kernel(const __grid_consta
                                  {row.sample, share.phase * tiling.channels.value() + row.channel});
   const int64_t first = share.first + quad * share.lane - into_quad(result, values.type);
   const auto stride = static_cast<int>(spread.stride);
-  const Place<bunch_quads> source(spread.first + first * stride + share.phase * spread.spacing,
-                                  values.length, tiling.quad_step() * stride, stride,
-                                  spread.padding);
+  Place<Quads> source(spread.first + first * stride + share.phase * spread.spacing, values.length,
+                      tiling.quad_step() * stride, stride, spread.padding);
+  if (!has_work) source.defined = 0;
   await_and_release();
 
-  Fetched<bunch_quads> x;
-  if (has_work) {
-    x = job.merged_phases.value() > 1
-            ? fetch_merged(job, row, source)
-            : fetch(row_start(values.x, values.type, row), values.type, source);
-  }
+  const Fetched<Quads> x = job.merged_phases.value() > 1 ? fetch_merged(job, row, source)
+                                                         : fetch(values.x, values, row, source);
   const TermTable terms{shared_memory<Terms>(), values.steps};
   terms.fill(tiling, share);
   __syncthreads();
   if (!has_work) return;
-  const Bunch<bunch_quads> bunch = evaluate(values, row, source, terms.of_row(share.team), x);
-  store(result, values.type, Place<bunch_quads>(first, spread.length, tiling.quad_step()), bunch);
+  Bunch<Quads> bunch = evaluate(values, row, source, terms.of_row(share.team), x);
+  source.fill_undefined(bunch, 0);
+  store(result, values.type, Place<Quads>(first, spread.length, tiling.quad_step()), bunch);
 }
 
-/// Prefers teams whose quads lie whole columns apart.
-inline RowCut cut_merged_row(int64_t positions, int most, int64_t phases) {
-  const RowCut cut = cut_row(positions, most);
-  const int64_t period = phases / std::gcd(phases, int64_t{quad});
-  if (period > cut.lanes) return cut;
-  const auto lanes =
-      static_cast<int>(std::min(round_up(cut.lanes, period), most / period * period));
-  return {ceil_div(positions, bunch_values * lanes), bunch_values * lanes, lanes};
+/// Teams with a multiple of so many lanes have their quads whole columns apart.
+inline int64_t lane_period(const pass::Merge& merge) {
+  return merge.count / std::gcd(merge.count, int64_t{quad});
+}
+
+template <int Quads>
+void launch_map(const pass::Map& map, Backend backend, const Context& context) {
+  const pass::Values& values = map.values;
+  const pass::Spread& spread = map.spread;
+  const int phases = phases_in_tile(spread.phases);
+  const int most = max_threads / phases;
+  const int64_t positions = spread.length + alignment_slack(map.result, values.type);
+  RowCut cut = cut_row<Quads>(positions, most);
+  if (const int64_t period = lane_period(map.merge); period <= most) {
+    const int64_t lanes = std::min(round_up(cut.lanes, period), most / period * period);
+    cut = cut_for_lanes<Quads>(positions, static_cast<int>(lanes));
+  }
+  narrow(cut.width * spread.stride);
+  narrow(values.channels * spread.phases * map.merge.count);
+  const Tiling tiling({.rows = values.batch * values.channels}, values.channels, cut,
+                      most / cut.lanes, 1, spread.phases, phases);
+  launch_pass<map_kernel<Quads>>(
+      {tiling.blocks, tiling.threads, TermTable::bytes(values.steps, tiling)}, backend, context,
+      MapJob{tiling, Divisor(narrow(map.merge.count)), map});
 }
 
 inline void launch_map(pass::Map map, Backend backend, const Context& context) {
   pass::Values& values = map.values;
-  const pass::Spread& spread = map.spread;
   if (map.merge.rest.data == nullptr) map.merge.rest_phase = map.merge.count;
-  if (map.merge.count == 1) {
-    values.x.data =
-        static_cast<const char*>(values.x.data) + map.merge.first * size_of(values.type);
+  if (map.merge.count == 1) values.x.data = advance(values.x.data, values.type, map.merge.first);
+  if (suits_wide_bunches(values) &&
+      lane_period(map.merge) <= max_threads / phases_in_tile(map.spread.phases)) {
+    return launch_map<wide_quads>(map, backend, context);
   }
-  const int64_t rows = values.batch * values.channels;
-  const int phases = phases_in_tile(spread.phases);
-  const int threads = std::max(threads_for(rows * spread.phases * spread.length), 8 * phases);
-  const int64_t positions = spread.length + alignment_slack(map.result, values.type);
-  const RowCut cut = cut_merged_row(positions, threads / phases, map.merge.count);
-  narrow(cut.width * spread.stride);
-  narrow(values.channels * spread.phases);
-  const Tiling tiling({.rows = rows}, values.channels, cut, threads / phases / cut.lanes, 1,
-                      spread.phases, phases);
-  launch_pass<map_kernel>({tiling.blocks, tiling.threads, TermTable::bytes(values.steps, tiling)},
-                          backend, context, MapJob{tiling, Divisor(narrow(map.merge.count)), map});
+  launch_map<4>(map, backend, context);
 }
 
 }  // namespace atrous::cuda::passes

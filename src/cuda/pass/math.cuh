@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "cuda/ptx/approximate.cuh"
+#include "cuda/ptx/pinned.cuh"
 #include "pass_float_math.hpp"
 
 namespace atrous::cuda {
@@ -16,6 +17,13 @@ struct GpuMachine {
   __device__ static float reciprocal(float x) { return ptx::reciprocal(x); }
   __device__ static float exp2(float x) { return ptx::exp2(x); }
 
+  /// From a condition, ptxas would make predicated writes, and keep their registers busy
+  /// throughout.
+  __device__ static float if_negative(float test, float a, float b) {
+    const int mask = ptx::pinned(__float_as_int(test) >> 31);
+    return __int_as_float((__float_as_int(a) & mask) | (__float_as_int(b) & ~mask));
+  }
+
   /// Makes up for the exponent's rounding, whose error would grow with x.
   __device__ static float exp(float x) {
     constexpr float high = std::numbers::ln2_v<float>;
@@ -27,5 +35,10 @@ struct GpuMachine {
 };
 
 using GpuMath = pass::FloatMath<GpuMachine>;
+
+/// For 16-bit results, whose rounding hides the hardware sine's absolute error.
+struct CoarseGpuMath : GpuMath {
+  __device__ static float sin_squared(float x) { return __sinf(x) * __sinf(x); }
+};
 
 }  // namespace atrous::cuda

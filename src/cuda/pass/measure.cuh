@@ -22,14 +22,16 @@ struct MeasureJob {
   pass::Values values;
 };
 
-__global__ void __launch_bounds__(max_threads, 3)
+template <int Quads>
+__global__ void __launch_bounds__(max_threads, resident_blocks)
     measure_kernel(const __grid_constant__ MeasureJob job) {
   const Tiling& tiling = job.tiling;
   const pass::Values& values = job.values;
   const Share share = tiling.share(blockIdx.x, threadIdx.x);
-  const Place<bunch_quads> place(share.first + quad * share.lane, values.length,
-                                 tiling.quad_step());
+  Place<Quads> place(share.first + Runs<Quads>::offset(share.lane), values.length,
+                     Runs<Quads>::quad_step(tiling));
   const int rows = place.has(0) ? share.rows : 0;
+  if (share.team >= rows) place.defined = 0;
   const TermTable terms{shared_memory<Terms>(), values.steps};
   await_and_release();
 
@@ -38,8 +40,8 @@ __global__ void __launch_bounds__(max_threads, 3)
 #pragma unroll 1
   do {
     const Row row = tiling.row(share, index);
-    Fetched<bunch_quads> x;
-    if (index < rows) x = fetch(row_start(values.x, values.type, row), values.type, place);
+    place = place.pinned();
+    const Fetched<Quads> x = fetch(values.x, values, row, place);
     if (index == share.team) {
       terms.fill(tiling, share);
       __syncthreads();
@@ -57,10 +59,11 @@ __global__ void __launch_bounds__(max_threads, 3)
   }
 }
 
-__global__ void __launch_bounds__(max_threads) total_kernel(const Total total) {
+__global__ void total_kernel(const Total total) {
   await_and_release();
   const Powers* const parts = total.parts + int64_t{blockIdx.x} * total.count;
   Powers powers;
+#pragma unroll 4
   for (int i = threadIdx.x; i < total.count; i += blockDim.x) powers.add(parts[i]);
   powers = sum_over_block(powers);
   if (threadIdx.x == 0) total.moments[blockIdx.x] = powers.moments(total.inverse_size, total.eps);
@@ -75,30 +78,45 @@ inline RowSets sets_of(const pass::Measure& measure) {
   return {values.batch * measure.groups, rows, rows, 1};
 }
 
-inline Tiling tiling_of(const pass::Measure& measure) {
+template <int Quads>
+Tiling tiling_of(const pass::Measure& measure) {
   const pass::Values& values = measure.values;
   const RowSets sets = sets_of(measure);
-  const RowCut cut = cut_row(values.length, max_threads);
-  // More rounds share a block's reduction, while enough blocks remain to fill a GPU twice.
-  constexpr int64_t values_for_a_round = 1024 * max_threads * bunch_values;
-  const int64_t rounds = std::clamp<int64_t>(
-      ceil_div(values.batch * values.channels * values.length, values_for_a_round), 1,
-      std::min<int64_t>(sets.rows, 8));
-  return {sets, values.channels, cut, max_threads / cut.lanes, static_cast<int>(rounds)};
+  const RowCut cut = Runs<Quads>::cut(values.length);
+  const int teams = max_threads / cut.lanes;
+  // More rounds share a block's reduction, as long as the blocks fill a large GPU once.
+  constexpr int64_t blocks_at_once = 128 * resident_blocks;
+  const int64_t rounds = ceil_div(Tiling(sets, values.channels, cut, teams).blocks, blocks_at_once);
+  return {sets, values.channels, cut, teams,
+          static_cast<int>(std::min<int64_t>({rounds, sets.rows, 8}))};
 }
 
-inline void launch_measure(const pass::Measure& measure, Backend backend, const Context& context) {
-  const Tiling tiling = tiling_of(measure);
+inline constexpr int narrow_measure_quads = 2;
+
+inline std::size_t measure_workspace_bytes(const pass::Measure& measure) {
+  return sizeof(Powers) * std::max(tiling_of<wide_quads>(measure).blocks,
+                                   tiling_of<narrow_measure_quads>(measure).blocks);
+}
+
+template <int Quads>
+void launch_measure(const pass::Measure& measure, Backend backend, const Context& context) {
+  const Tiling tiling = tiling_of<Quads>(measure);
   const RowSets sets = sets_of(measure);
   const Total total{static_cast<Powers*>(context.workspace),
                     static_cast<int>(tiling.blocks / sets.count), measure.eps,
                     1 / static_cast<double>(sets.rows * measure.values.length), measure.moments};
-  launch_pass<measure_kernel>(
+  launch_pass<measure_kernel<Quads>>(
       {tiling.blocks, tiling.threads, TermTable::bytes(measure.values.steps, tiling)}, backend,
       context, MeasureJob{tiling, total, measure.values});
   if (total.count == 1) return;
   launch_pass<total_kernel>({sets.count, std::min(round_up(total.count, 32), max_threads)}, backend,
                             context, total);
+}
+
+inline void launch_measure(const pass::Measure& measure, Backend backend, const Context& context) {
+  if (suits_wide_bunches(measure.values) && suits_runs(measure.values.length))
+    return launch_measure<wide_quads>(measure, backend, context);
+  launch_measure<narrow_measure_quads>(measure, backend, context);
 }
 
 }  // namespace atrous::cuda::passes

@@ -23,9 +23,7 @@ struct alignas(16) Powers {
   template <int Quads>
   __device__ __forceinline__ void add(Bunch<Quads> bunch, const Place<Quads>& place) {
     const float first = bunch.at[0];
-    if (place.inside != place.everything) {
-      bunch.change([&](float x, int i) { return place.has(i) ? x : first; });
-    }
+    place.fill_undefined(bunch, first);
     float distances = 0;
     float squared = 0;
     unrolled<bunch.size - 1>([&](int i) {
@@ -34,7 +32,7 @@ struct alignas(16) Powers {
       squared = fmaf(distance, distance, squared);
     });
     const double pivot = first;
-    const double total = __popc(place.inside) * pivot + distances;
+    const double total = __popc(place.defined) * pivot + distances;
     add({total, squared + pivot * (total + distances)});
   }
 

@@ -36,7 +36,7 @@ __device__ T* shared_memory() {
 }
 
 struct Reader {
-  __device__ float operator()(Array array, int64_t index, float absent) const {
+  __device__ float operator()(Array array, int index, float absent) const {
     return read_or(array, index, absent);
   }
 };
@@ -54,13 +54,12 @@ struct TermTable {
     return steps.count * tiling.rows * static_cast<int>(sizeof(Terms));
   }
 
-  /// A warp takes a step, counted from `first_warp`. The block must synchronise afterwards.
-  __device__ void fill(const Tiling& tiling, const Share& share, int first_warp = 0) const {
-    const int warps = tiling.threads / 32;
-    int index = warp_index() - first_warp;
-    while (index < 0) index += warps;
+  /// Each warp takes a step, from the first warp or the last. The block must then synchronise.
+  __device__ void fill(const Tiling& tiling, const Share& share, bool from_last = false) const {
+    const auto warps = static_cast<int>(blockDim.x / 32);
+    const int first = from_last ? warps - 1 - warp_index() : warp_index();
 #pragma unroll 1
-    for (; index < steps.count; index += warps) {
+    for (int index = first; index < steps.count; index += warps) {
 #pragma unroll 1
       for (int row = lane_index(); row < share.rows; row += 32) {
         entries[row * steps.count + index] =
@@ -74,67 +73,88 @@ struct TermTable {
   }
 };
 
+/// Whether the steps suit wide bunches: each needs only its terms.
+inline bool are_plain(const pass::Steps& steps) {
+  return std::all_of(steps.list.begin(), steps.list.begin() + steps.count, [](const Step& step) {
+    if (step.kind == Step::Kind::normalize) return step.statistics != pass::Statistics::position;
+    return step.kind == Step::Kind::activate || step.kind == Step::Kind::scale;
+  });
+}
+
+/// Small tensors need more threads to keep a GPU busy.
+inline bool suits_wide_bunches(const pass::Values& values) {
+  return values.batch * values.channels * values.length >= 1 << 20 && are_plain(values.steps);
+}
+
 template <int Quads>
-__device__ __forceinline__ Bunch<Quads> read_operand(const Step& step, DataType type, Row row,
-                                                     const Place<Quads>& place) {
-  const void* const start = row_start(step.operand, type, row);
-  if (!step.is_stretched) return fetch(start, type, place).unpack(type);
-  const float value = read_or({start, type}, 0, 0);
+__device__ __forceinline__ Bunch<Quads> read_operand(const Step& step, const pass::Values& values,
+                                                     Row row, const Place<Quads>& place) {
+  if (!step.is_stretched) return fetch(step.operand, values, row, place).unpack(values.type);
+  const float value = read_or({row_start(step.operand, values.type, row), values.type}, 0, 0);
   Bunch<Quads> bunch;
   unrolled<bunch.size>([&](int i) { bunch.at[i] = value; });
   return bunch;
 }
 
-/// terms_of_step(index) gives the row's terms. Values outside the row become anything.
+template <int Quads>
+__device__ __forceinline__ void activate(Activation activation, Terms terms, DataType type,
+                                         Bunch<Quads>& bunch) {
+  const auto apply = [&](auto function) {
+    bunch.change([&](float x, int) { return function.value(x); });
+  };
+  if (activation.kind == Activation::Kind::snake && type != DataType::f32) {
+    apply(pass::Snake<CoarseGpuMath>{terms.scale, terms.shift});
+  } else {
+    pass::with_definition<GpuMath>(activation, terms.scale, terms.shift, apply);
+  }
+}
+
+/// Applies steps to a row with the type and channels of `values`. terms_of_step(index) gives the
+/// row's terms. Values that are not defined become anything.
 template <int Quads, class TermsOfStep>
-__device__ __forceinline__ void apply_steps(const pass::Steps& steps, DataType type, Row row,
-                                            const Place<Quads>& place, TermsOfStep terms_of_step,
-                                            Bunch<Quads>& bunch) {
+__device__ __forceinline__ void apply_steps(const pass::Steps& steps, const pass::Values& values,
+                                            Row row, const Place<Quads>& place,
+                                            TermsOfStep terms_of_step, Bunch<Quads>& bunch) {
+  constexpr bool is_plain = Quads == wide_quads;
 #pragma unroll 1
   for (int index = 0; index < steps.count; ++index) {
     const Step& step = steps.list[index];
     const Terms terms = terms_of_step(index);
     if (step.kind == Step::Kind::scale || step.kind == Step::Kind::normalize) {
-      if (step.kind == Step::Kind::normalize && step.statistics == pass::Statistics::position) {
-        place.pinned().gather(step.moments + row.sample * place.length,
-                              [&](int i, pass::Moments moments) {
-                                bunch.at[i] = (bunch.at[i] - moments.mean) * moments.inv_std;
-                              });
+      if (!is_plain && step.kind == Step::Kind::normalize &&
+          step.statistics == pass::Statistics::position) {
+        const pass::Moments* const table = step.moments + row.sample * place.length;
+        place.pinned().gather(table, [&](int i, pass::Moments moments) {
+          bunch.at[i] = (bunch.at[i] - moments.mean) * moments.inv_std;
+        });
       }
       bunch.change([&](float x, int) { return fmaf(x - terms.mean, terms.scale, terms.shift); });
       continue;
     }
     // An operand takes the values' place for its activation, whose code then exists once.
-    Bunch<Quads> kept;
-    const bool has_operand = step.kind != Step::Kind::activate;
-    if (has_operand) {
-      kept = bunch;
-      bunch = read_operand(step, type, row, place.pinned());
+    const Bunch<Quads> kept = bunch;
+    const bool has_operand = !is_plain && step.kind != Step::Kind::activate;
+    if (has_operand) bunch = read_operand(step, values, row, place.pinned());
+    if (!has_operand || !step.activation.is_identity()) {
+      activate(step.activation, terms, values.type, bunch);
     }
-    if (!step.activation.is_identity()) {
-      pass::with_definition<GpuMath>(step.activation, terms.scale, terms.shift, [&](auto function) {
-        bunch.change([&](float x, int) { return function.value(x); });
-      });
-    }
+    if (!has_operand) continue;
     if (step.kind == Step::Kind::add) {
       bunch.change([&](float x, int i) { return kept.at[i] + x; });
-    } else if (has_operand) {
+    } else {
       bunch.change([&](float x, int i) { return kept.at[i] * x; });
     }
   }
 }
 
-/// The values at a place, with its padding, from what was fetched of x.
+/// The values at a place, from what was fetched of x.
 template <int Quads, class TermsOfStep>
 __device__ __forceinline__ Bunch<Quads> evaluate(const pass::Values& values, Row row,
                                                  const Place<Quads>& place,
                                                  TermsOfStep terms_of_step,
                                                  const Fetched<Quads>& x) {
   Bunch<Quads> bunch = x.unpack(values.type);
-  apply_steps(values.steps, values.type, row, place, terms_of_step, bunch);
-  if (place.padding == Padding::zeros && place.inside != place.everything) {
-    bunch.change([&](float value, int i) { return place.has(i) ? value : 0; });
-  }
+  apply_steps(values.steps, values, row, place, terms_of_step, bunch);
   return bunch;
 }
 

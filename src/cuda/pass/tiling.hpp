@@ -16,9 +16,12 @@ namespace atrous::cuda::passes {
 using std::int64_t;
 
 inline constexpr int quad = 4;
-inline constexpr int bunch_quads = 4;
-inline constexpr int bunch_values = quad * bunch_quads;
-inline constexpr int max_threads = 256;
+/// Finding a bunch takes some hundred instructions, which 16-bit values pay for only in so large a
+/// one. That leaves no registers for an operand.
+inline constexpr int wide_quads = 8;
+inline constexpr int max_threads = 128;
+/// For 96 registers a thread.
+inline constexpr int resident_blocks = 5;
 /// Bounds a tile's table of terms.
 inline constexpr int max_tile_rows = 64;
 
@@ -43,24 +46,24 @@ struct RowCut {
   int lanes;
 };
 
-/// Wide teams start their quads on whole sectors.
-inline int lanes_for(int64_t positions, int most) {
-  const int64_t lanes = ceil_div(positions, bunch_values);
+/// Long teams start their quads on whole sectors.
+template <int Quads>
+int lanes_for(int64_t positions, int most) {
+  const int64_t lanes = ceil_div(positions, quad * Quads);
   return static_cast<int>(std::min<int64_t>(lanes > 16 ? round_up(lanes, 4) : lanes, most));
 }
 
-/// Into as few and as even segments as teams of `most` lanes allow.
-inline RowCut cut_row(int64_t positions, int most) {
-  const int lanes = lanes_for(ceil_div(positions, ceil_div(positions, bunch_values * most)), most);
-  return {ceil_div(positions, bunch_values * lanes), bunch_values * lanes, lanes};
+template <int Quads>
+RowCut cut_for_lanes(int64_t positions, int lanes) {
+  return {ceil_div(positions, quad * Quads * lanes), quad * Quads * lanes, lanes};
 }
 
-/// Small tensors take small blocks, which reach more multiprocessors.
-inline int threads_for(int64_t values) {
-  constexpr int64_t blocks_to_fill_a_gpu = 256;
-  int threads = max_threads;
-  while (threads > 64 && values < blocks_to_fill_a_gpu * threads * bunch_values) threads /= 2;
-  return threads;
+/// Into as few and as even segments as teams of `most` lanes allow.
+template <int Quads>
+RowCut cut_row(int64_t positions, int most) {
+  if (most > 4) most &= -4;
+  const int64_t segments = cut_for_lanes<Quads>(positions, most).segments;
+  return cut_for_lanes<Quads>(positions, lanes_for<Quads>(ceil_div(positions, segments), most));
 }
 
 struct Row {
@@ -143,6 +146,31 @@ struct Tiling {
   Divisor row_groups;
   int blocks;
 };
+
+/// Where a lane's quads lie in its team's segment, for the kernels that are short of instructions.
+/// Each eight lanes with wide bunches take a run of their own, which makes distances constants.
+template <int Quads>
+struct Runs {
+  static constexpr bool is_wide = Quads == wide_quads;
+  static constexpr int lanes = is_wide ? 8 : 1;
+  static constexpr int length = lanes * quad * Quads;
+
+  static constexpr int offset(int lane) {
+    return is_wide ? lane / lanes * length + lane % lanes * quad : lane * quad;
+  }
+  static constexpr int quad_step(const Tiling& tiling) {
+    return is_wide ? lanes * quad : tiling.quad_step();
+  }
+  static int lanes_for(int64_t positions) {
+    return round_up(passes::lanes_for<Quads>(positions, max_threads), lanes);
+  }
+  static RowCut cut(int64_t positions) {
+    return cut_for_lanes<Quads>(positions, lanes_for(cut_row<Quads>(positions, max_threads).width));
+  }
+};
+
+/// Whether rows fill enough of their runs.
+inline bool suits_runs(int64_t length) { return length > Runs<wide_quads>::length / 2; }
 
 /// Phases that share a tile: as few and as even groups as leave each team a sector's worth of
 /// lanes.

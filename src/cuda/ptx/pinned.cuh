@@ -15,4 +15,12 @@ __device__ Integer pinned(Integer value) {
   return value;
 }
 
+/// The same for a pointer into global memory, whose additions are not taken apart either.
+template <class T>
+__device__ T* pinned_global(T* pointer) {
+  asm volatile("" : "+l"(pointer));
+  __builtin_assume(__isGlobal(pointer) != 0);
+  return pointer;
+}
+
 }  // namespace atrous::cuda::ptx
