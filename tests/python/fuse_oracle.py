@@ -12,7 +12,7 @@ import atrous
 # These only make views, or prepare a network's operands.
 FREE = {
     *("slice", "alias", "transpose", "permute", "unsqueeze", "squeeze", "view", "reshape"),
-    *("expand", "chunk", "split", "split_with_sizes", "select", "contiguous", "to", "empty"),
+    *("expand", "chunk", "split", "split_with_sizes", "select", "contiguous", "to", "mT", "empty"),
 }
 
 

@@ -51,15 +51,10 @@ STEPS = [
     *("m.widen(A)[:, WIDTH:]", "A * B.sigmoid()", "A[:, :1].tanh() * B", "A + B[..., :1]"),
     *("A - B", "0.0 + A", "A * 1", "A + torch.zeros_like(B)", "torch.ones_like(A)", "A.sub_(B)"),
     *("A.mT.contiguous().mT", "A.mT.tanh().mT", "A.reshape(A.shape)", "A.softmax(2)", "A.sin()"),
-    *(
-        "A + B[:1]",
-        "A * (B > -99)",
-        "A.flip(1)",
-        "A.mul_(B.sigmoid())",
-        "A[:, :]",
-        "A.contiguous()",
-    ),
-    *("A + B", "m.conv(A).relu_().add_(B)", "m.inner(A)", "F.pad(A[..., 1:], (0, 1), 'replicate')"),
+    *("B + m.linear(F.gelu(m.layer(A.mT))).mT", "m.linear(A.mT).mT + B", "A.contiguous()"),
+    *("A + B[:1]", "A * (B > -99)", "A.flip(1)", "A.mul_(B.sigmoid())", "A[:, :]", "m.inner(A)"),
+    *("m.conv(A).relu_().add_(B)", "F.pad(A[..., 1:], (0, 1), 'replicate')", "A + B"),
+    "m.linear(m.conv(A).mT).mT",
 ]
 CONDITIONS = [
     *("m.flag", "not m.training", "m.gain > 1", "m.config.slope < 0.15", "mask is None"),
@@ -197,6 +192,7 @@ def make_scope(forward, seed, device):
     m.depthwise, m.widen = conv(3, padding=1, groups=WIDTH), nn.Conv1d(WIDTH, 2 * WIDTH, 1)
     m.prelu, m.group, m.layer = nn.PReLU(WIDTH), nn.GroupNorm(1, WIDTH), nn.LayerNorm(WIDTH, 0.1)
     m.alpha = nn.Parameter(torch.rand(WIDTH, 1) + 0.5)
+    m.linear = nn.Linear(WIDTH, WIDTH)
     unsettle(m)
     m.norm, m.act, m.inner = make_norm(), nn.ReLU(), scope["Inner"]()
     m.inner.norm, m.inner.conv = make_norm(), conv(1)

@@ -6,6 +6,7 @@ import pytest
 import torch
 from fuse_checks import WIDTH, assert_same, build, conv, norm, signal
 from fuse_oracle import Twins, unsettle
+from test_fuse_lifecycle import needs_torchscript
 from torch import nn
 from torch.nn import functional as F
 
@@ -148,6 +149,7 @@ SPELLINGS = {
     "LayerNorm by permute": lambda m, x: (
         F.layer_norm(x.permute(0, 2, 1), [WIDTH]).softmax(-1).mul(m.flat).permute(0, 2, 1)
     ),
+    "Linear": lambda m, x: F.linear(x.mT, m.last.view(4, WIDTH), m.flat[:4]).mT,
     "norm over channels": norm_over(1),
     "norm over positions": norm_over(-1),
     "norm over both": norm_over((1, 2)),
@@ -217,6 +219,7 @@ NEAR_MISSES = {
         (d := x - x.mean(2, True)) / (d.square().mean(1, True) + 0.1).sqrt()
     ),
     "LayerNorm over positions": lambda m, x: F.layer_norm(x, (WIDTH,), m.flat),
+    "Linear over positions": lambda m, x: F.linear(x, m.last.view(4, WIDTH)),
     "LayerNorm over both": lambda m, x: F.layer_norm(x.mT, (WIDTH, WIDTH)).mT,
     "GroupNorm of positions": lambda m, x: F.group_norm(x.mT, 2, m.flat).mT,
     "PReLU of positions": lambda m, x: F.prelu(x.mT, m.flat).mT,
@@ -378,3 +381,55 @@ def test_the_caller_may_overwrite_what_stock_does_not_save(step):
     twins = Twins(build(forward, first=conv(), flat=per_channel(WIDTH), beta=per_channel(WIDTH, 1)))
     assert_same(twins.stock, twins.fused, signal())
     assert "in one call" in twins.report()
+
+
+def test_pytorch_adds_a_transposed_operand():
+    twins = Twins(around(lambda m, x, side: (x.tanh() + side).tanh()))
+    args = signal(9), SIDES["transposed"]()
+    twins.check(*args)
+    assert twins.calls(*args) == (2, ["add"])
+    assert "PyTorch is faster" in twins.report()
+
+
+@pytest.mark.parametrize("is_channels_last", [False, True])
+def test_a_stack_of_linear_layers_between_transposes(is_channels_last, device, monkeypatch):
+    def forward(m, x):
+        x = m.norm(m.stem(x).mT).mT if is_channels_last else m.stem(x)
+        for _ in range(2):
+            branch = m.narrow(F.gelu(m.widen(m.norm(m.filter(x).transpose(1, 2)))))
+            x = x + (m.flat * branch).transpose(1, 2)
+        return x
+
+    # By default a GPU's convolutions use TF32, and its linear layers don't.
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    layers = {"stem": conv(1), "filter": depthwise(3, padding=1), "norm": nn.LayerNorm(WIDTH)}
+    layers |= {"widen": nn.Linear(WIDTH, 16), "narrow": nn.Linear(16, WIDTH)}
+    twins = Twins(unsettle(build(forward, flat=per_channel(WIDTH), **layers)).to(device))
+    x = signal().to(device)
+    twins.check(x)
+    assert twins.calls(x) == (1, [])
+    assert "3 layers in one call" in twins.report()
+
+
+def gate(first, second, channels):
+    total = first + second
+    return torch.tanh(total[:, : channels[0], :]) * torch.sigmoid(total[:, channels[0] :, :])
+
+
+def doubles(x):
+    return 2 * x
+
+
+def calls_a_helper(first, second, channels):
+    return doubles(first)[:, : channels[0]]
+
+
+@needs_torchscript
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("function", [gate, calls_a_helper])
+def test_torchscript_functions(function, monkeypatch):
+    scripted = torch.jit.script(function)
+    monkeypatch.setitem(globals(), "doubles", torch.neg)  # The scripted one keeps the first.
+    twins = Twins(around(lambda m, x: scripted(x, x.sigmoid(), torch.IntTensor([HALF]))))
+    twins.check(signal())
+    assert ("as written" in twins.report()) == (function is calls_a_helper)

@@ -14,13 +14,19 @@ from atrous._backends import KERNEL_TYPES, STOCK, tensor_reason
 from atrous._block import autocast_type
 from atrous._fuse.graph import Kind, Node, Obstacle
 from atrous._fuse.matching import may_change
-from atrous._fuse.signals import Extent, Lengths
+from atrous._fuse.signals import Extent, Layout, Lengths, Signal
 from atrous._fuse.steps import Site
 from atrous._fuse.stretch import Operand, Stretch, batch_of, describe
 from atrous._fuse.translation import NormSettings, Setting, Transform, Translation
 from atrous._interception import REAL_TYPES
 from atrous._journal import Entry, journal
-from atrous._native import AUTOCAST, RUNNING_STATISTICS, raise_if_out_of_memory, tf32_flag
+from atrous._native import (
+    AUTOCAST,
+    RUNNING_STATISTICS,
+    cudnn_uses_tf32,
+    raise_if_out_of_memory,
+    tf32_flag,
+)
 from atrous._norm import NormState, read_norm
 from atrous._sync_norm import shares_statistics
 from atrous._training import Trainer, WeightNorm, may_train
@@ -45,9 +51,12 @@ class Plan:
     transforms: list[tuple[int, Transform]]  # For some of its parameters.
     gains: list[tuple[int, int]]  # For those under weight norm, the gain's place.
     margins: dict[int, tuple[int, int]]  # Those that the network leaves out, by output.
+    layouts: list[tuple[int, Signal]]  # The outputs that the forward doesn't see as rows.
+    allows_tf32: bool
     shapes: list[Any]  # Of the values that it was built for. Only the kernels check them.
     lengths: Lengths
     layers: list[tuple[Extent, int]]
+    convolution_of_layer: list[int]
     # The signals and outputs that stock PyTorch lets change, though training reads them.
     fickle: tuple[list[int], list[int]]
     trainer: Trainer | None = None
@@ -95,7 +104,8 @@ class NetworkStep:
         narrow = None if usual else autocast_type(signals[0])
         try:
             factors = [(x.shape, x.dtype) for x in parameters[: self._stretch.factor_count]]
-            key = describe(signals), sizes, tuple(settings), narrow, *factors
+            tf32 = _tf32_settings() if self._stretch.matrices else None
+            key = describe(signals), sizes, tuple(settings), narrow, tf32, *factors
         except (RuntimeError, AttributeError):  # Such as for a nested tensor, or None.
             return None
         if (plan := self._plans.get(key, _UNKNOWN)) is _UNKNOWN:
@@ -129,7 +139,7 @@ class NetworkStep:
             parameters[index] = transform(parameters[index])
         for index, place in plan.gains:
             parameters[index] = WeightNorm(values[place], parameters[index])
-        flags = _backends.forced | tf32_flag(inputs[0]) | is_autocast * AUTOCAST
+        flags = _backends.forced | plan.allows_tf32 * tf32_flag(inputs[0]) | is_autocast * AUTOCAST
         try:
             if batch_norms is not None:
                 outputs = self._trainer(plan).run(inputs, parameters, batch_norms, flags)
@@ -148,6 +158,8 @@ class NetworkStep:
             entries.append((call, 0, None))
         for index, margins in plan.margins.items():
             outputs[index] = torch.constant_pad_nd(outputs[index], margins)
+        for index, y in plan.layouts:
+            outputs[index] = _laid_out(outputs[index], y)
         return _with_copies(outputs, plan.fickle[1]) if protects else outputs
 
     def _trainer(self, plan: Plan) -> Trainer:
@@ -158,7 +170,7 @@ class NetworkStep:
         return plan.trainer
 
     def _plan(self, key: tuple[Any, ...], signals: Sequence[Tensor], values: list[Any]) -> Any:
-        described, sizes, settings, narrow = key[:4]
+        described, sizes, settings, narrow, tf32 = key[:5]
         operands = [Operand(*fields) for fields in described]
         pairs = zip(signals, operands, strict=True)
         main = next((x for x, of in pairs if of.has_batch and of.dtype in KERNEL_TYPES), None)
@@ -167,24 +179,30 @@ class NetworkStep:
             norms = [norm_settings(*fields) for fields in settings]
             dtype, is_autocast = narrow or main.dtype, narrow is not None
             setting = Setting(operands, values, sizes, norms, dtype, main.device, is_autocast)
+            allows_tf32 = True
+            if tf32 is not None and dtype is torch.float32 and main.is_cuda and tf32[0] != tf32[1]:
+                # A network has one precision. It is exact if that speeds most of its work up.
+                allows_tf32 = tf32[1] or not self._stretch.is_mostly_linear(values)
+                setting = setting._replace(takes_linear_layers=not allows_tf32)
             translation = Translation(self._stretch, setting)
             translation.run()
-            refused = translation.refused
-            plan = self._divide(refused) if refused else self._finish(translation, setting, signals)
+            if translation.refused:
+                plan = self._divide(translation.refused)
+            else:
+                plan = self._finish(translation, setting, allows_tf32)
         if len(self._plans) >= _MOST_PLANS:
             self._plans = {}
         self._plans[key] = plan
         return plan
 
-    def _finish(
-        self, translation: Translation, setting: Setting, signals: Sequence[Tensor]
-    ) -> Plan:
+    def _finish(self, translation: Translation, setting: Setting, allows_tf32: bool) -> Plan:
         outputs = self._stretch.outputs
-        ends = translation.output_numbers([translation.results[y] for y in outputs])
+        results = [translation.results[y] for y in outputs]
+        ends = translation.output_numbers(results)
         margins = {i: sides for i, y in enumerate(outputs) if (sides := _margins(y, translation))}
         for index, sides in margins.items():
             ends[index] = translation.graph.crop(ends[index], *sides)
-        are_ready = translation.inputs == list(range(len(signals))) and all(
+        are_ready = translation.inputs == list(range(len(setting.signals))) and all(
             operand.has_batch and operand.dtype is setting.dtype for operand in setting.signals
         )
         places, gains = [place for place, _ in translation.picks], self._stretch.gains
@@ -196,9 +214,16 @@ class NetworkStep:
             [(i, transform) for i, (_, transform) in enumerate(translation.picks) if transform],
             [(index, gains[place]) for index, place in enumerate(places) if place in gains],
             margins,
+            [
+                (i, y)
+                for i, y in enumerate(results)
+                if y.is_transposed or y.layout is not Layout.ROWS
+            ],
+            allows_tf32,
             _shapes(setting.values),
             translation.lengths,
             translation.layers,
+            translation.convolution_of_layer,
             (_fickle(self._stretch.signals, translation), _fickle(outputs, translation)),
         )
 
@@ -228,6 +253,16 @@ def _with_copies(tensors: Sequence[Tensor], indices: list[int]) -> list[Tensor]:
     return [x.clone() if index in indices else x for index, x in enumerate(tensors)]
 
 
+def _tf32_settings() -> tuple[bool, bool]:
+    """Whether a GPU's convolutions may use it, and whether its linear layers may."""
+    return cudnn_uses_tf32(), torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+
+
+def _laid_out(output: Tensor, y: Signal) -> Tensor:
+    turned = output.mT.contiguous() if y.layout is Layout.CHANNELS_LAST else output.mT
+    return turned if y.is_transposed else turned.mT
+
+
 def _shapes(values: Sequence[Tensor | None]) -> list[torch.Size | None]:
     return [None if value is None else value.shape for value in values]
 
@@ -240,7 +275,12 @@ def _as_input(x: Tensor, dtype: torch.dtype, batch: int) -> Tensor:
 
 def _margins(y: Node, translation: Translation) -> tuple[int, int] | None:
     """Positions that nothing reads. They still have to exist, since the caller gets a view."""
-    if len(y.users) != 1 or y.users[0].kind is not Kind.TRIM or not any(y.users[0].detail):
+    if (
+        translation.results[y].is_transposed
+        or len(y.users) != 1
+        or y.users[0].kind is not Kind.TRIM
+        or not any(y.users[0].detail)
+    ):
         return None
     widest = max(x.channels for x in translation.results.values() if not isinstance(x, list))
     sides: tuple[int, int] = y.users[0].detail
@@ -274,4 +314,5 @@ class NetworkCall(NamedTuple):
     def chains(self) -> list[tuple[int, ...]]:
         """The layers of each chain, numbered as in `entries`."""
         stages = None if self.trains else self.plan.network.stages(self._inputs(), self.flags)
-        return [stage.layers for stage in stages or () if stage.chained]
+        chains = (stage.layers for stage in stages or () if stage.chained)
+        return [tuple(self.plan.convolution_of_layer[i] for i in layers) for layers in chains]

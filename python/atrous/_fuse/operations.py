@@ -126,7 +126,8 @@ def _step(node: Node, name: str, options: dict[str, Any]) -> tuple[str, dict[str
         return (name, {"dim": options["dim"]}) if is_plain else None
     if name in ("group_norm", "layer_norm"):
         return (name, options) if is_number(options["eps"]) and options["eps"] >= 0 else None
-    is_known = name in ("glu", "neg", "square") or (name == "prelu" and weights[0] is not None)
+    has_its_weight = name in ("prelu", "linear") and weights[0] is not None
+    is_known = has_its_weight or name in ("glu", "neg", "square")
     return (name, options) if is_known or (name == "exp" and _is_filled(node.source)) else None
 
 

@@ -9,6 +9,7 @@ from atrous._fuse.graph import CONVOLUTIONS, MAKE_A_TENSOR, Graph, Kind, Node, n
 from atrous._fuse.matching import VIEWS, Block, is_scratch
 from atrous._fuse.operations import Operation, operation_of, operations_of
 
+_CHANNELS_LAST = ("transpose", "linear")
 _CHANGE_NOTHING = {*MAKE_A_TENSOR, *VIEWS, Kind.VIEW, Kind.PURE} - {*CONVOLUTIONS, Kind.NORM}
 
 
@@ -113,7 +114,7 @@ class RegionFinder:
         """The parts in order, with each run that is more than one block as a region."""
         possible = [part for part in parts if self._is_possible(part, excluded)]
         candidates = {part.result for part in possible}
-        leading, anywhere_before = _before_convolutions(possible)
+        leading, comes_back = _lead_to_convolutions(possible), _come_back_to_rows(possible)
         steps: list[Region | Part] = []
         region = Region()
         run: list[Part] = []  # The same parts and prelude, in the forward's order.
@@ -128,8 +129,8 @@ class RegionFinder:
             if part.result not in candidates or not is_safe(region, part):
                 return False
             follows = not region.nodes.isdisjoint(part.operands)
-            if part.result.call.name == "transpose":  # Else its results would need a copy.
-                return follows and part.result in anywhere_before
+            if part.result.call.name in _CHANNELS_LAST:  # Else its results would need a copy.
+                return follows and part.result in comes_back
             return follows or (not part.is_free and (part.convolves or part.result in leading))
 
         for part in parts:
@@ -175,16 +176,33 @@ def takes_its_operands(operation: Operation, varying: set[Node]) -> bool:
     return first and not any(others)
 
 
-def _before_convolutions(parts: list[Part]) -> tuple[set[Node], set[Node]]:
-    """The tensors that lead to a convolution through `parts`: without a transpose, and at all."""
-    directly: set[Node] = set()
-    at_all: set[Node] = set()
+def _lead_to_convolutions(parts: list[Part]) -> set[Node]:
+    """The tensors that do so through `parts`, with their channels first all the way."""
+    leading: set[Node] = set()
     for part in reversed(parts):
-        if part.convolves or part.result in at_all:
-            at_all.update(part.operands)
-        if part.convolves or (part.result in directly and part.result.call.name != "transpose"):
-            directly.update(part.operands)
-    return directly, at_all
+        if part.convolves or (
+            part.result in leading and part.result.call.name not in _CHANNELS_LAST
+        ):
+            leading.update(part.operands)
+    return leading
+
+
+def _come_back_to_rows(parts: list[Part]) -> set[Node]:
+    """The tensors that lead through `parts` to a convolution, or are transposed back into a sum."""
+    turned, turned_back = set[Node](), set[Node]()
+    for part in parts:
+        is_turned = not (part.convolves or turned.isdisjoint(part.operands))
+        if part.result.call.name == "transpose":
+            (turned_back if is_turned else turned).add(part.result)
+        elif is_turned:
+            turned.add(part.result)
+    leading: set[Node] = set()
+    for part in reversed(parts):
+        if part.convolves or part.result in leading:
+            leading.update(part.operands)
+        elif part.result.kind is Kind.ADD and len(part.operands) == 2:
+            leading.update(x for x in part.operands if x in turned_back)
+    return leading
 
 
 def is_safe(region: Region, part: Part) -> bool:

@@ -56,12 +56,20 @@ class Precision(Enum):
     CAST = auto()  # A wider input, which the network gets rounded.
 
 
+class Layout(Enum):
+    """In stock PyTorch, of a tensor and of what elementwise steps make of it."""
+
+    ROWS = auto()  # As a contiguous (batch, channel, position) tensor.
+    CHANNELS_LAST = auto()
+    UNKNOWN = auto()
+
+
 class Signal(NamedTuple):
     number: int  # In the network's graph, where it is always (batch, channel, position).
     channels: int
     length: Extent
     is_transposed: bool = False  # The forward sees (batch, position, channel).
-    has_rows: bool = True  # In stock PyTorch, what is computed from it has contiguous rows.
+    layout: Layout = Layout.ROWS
     precision: Precision = Precision.SAME
     is_side: bool = False  # It lacks a batch or a floating type, which only arithmetic can give it.
     fill: float | None = None  # Its value everywhere. Then `number` only tells the shape.
@@ -69,6 +77,13 @@ class Signal(NamedTuple):
     @property
     def is_full(self) -> bool:
         return self.channels > 1 and self.length != ONE_POSITION
+
+    def made_contiguous(self) -> "Signal":
+        return self._replace(layout=Layout.CHANNELS_LAST if self.is_transposed else Layout.ROWS)
+
+    def laid_out_anew(self) -> "Signal":
+        """For a step whose layout depends on the device, unless its input has rows."""
+        return self if self.layout is Layout.ROWS else self._replace(layout=Layout.UNKNOWN)
 
     def is_channel_axis(self, axis: Any) -> bool:
         return type(axis) is int and axis in ((2, -1) if self.is_transposed else (1, -2))

@@ -39,6 +39,15 @@ class Stretch:
                 self.passed.append(weight.call.options["g"])
         self.sizes = [node for node in options if node.kind is Kind.SIZE]
         self.norms = [operation.norm for operation in operations if operation.norm is not None]
+        self.matrices, self._filters = (
+            [self.parameters.index(op.options["weight"]) for op in operations if op.name == name]
+            for name in ("linear", "conv")
+        )
+
+    def is_mostly_linear(self, values: Sequence[Tensor]) -> bool:
+        """Whether linear layers have most of its weights."""
+        counts = [sum(values[i].numel() for i in of) for of in (self.matrices, self._filters)]
+        return counts[0] > counts[1]
 
 
 def _unique(nodes: list[Node]) -> list[Node]:

@@ -17,7 +17,7 @@ from atrous import _layer, _network
 from atrous._fuse import convolutions
 from atrous._fuse.graph import Geometry, Node, Obstacle, piece_sizes
 from atrous._fuse.operations import Operation
-from atrous._fuse.signals import ONE_POSITION, Extent, Lengths, Precision, Signal
+from atrous._fuse.signals import ONE_POSITION, Extent, Layout, Lengths, Precision, Signal
 from atrous._fuse.stretch import Operand, Stretch
 from atrous._layer import IDENTITY, Activation, Layer
 from atrous._network import Norm
@@ -28,7 +28,12 @@ _SHAPES = (
 )
 _AXES = "A network takes this step over the channels of a (batch, channel, position) tensor."
 _AUTOCAST = Obstacle("autocast keeps it in float32", "Convert the model and its input instead.")
-_LAYOUT = Obstacle("its result is not contiguous", "Make its operands contiguous.")
+_LAYOUT = Obstacle("its result has the layout of an unusual operand", "Make that contiguous.")
+_TRANSPOSES = Obstacle("PyTorch is faster with a transposed operand", "Make that contiguous.")
+_TF32 = Obstacle(
+    "it would not use TF32 where the convolutions do, or the other way round",
+    "Set torch.backends.cuda.matmul.allow_tf32 like torch.backends.cudnn.allow_tf32.",
+)
 _TRAINS = Obstacle("it uses batch statistics", "Call eval() on the model.")
 
 Transform = Callable[[Tensor], Tensor]
@@ -50,6 +55,7 @@ class Setting(NamedTuple):
     dtype: torch.dtype  # The network's.
     device: torch.device
     is_autocast: bool = False
+    takes_linear_layers: bool = True
     is_frozen: bool = False  # Layouts don't matter, and parameters are prepared only once.
 
 
@@ -65,12 +71,14 @@ class Translation:
         self.inputs: list[int] = []  # The signal that each of the graph's inputs is.
         self.picks: list[tuple[int, Transform | None]] = []  # Its parameters, among the values.
         self.layers: list[tuple[Extent, int]] = []  # Multiply-adds: positions, and of each.
+        self.convolution_of_layer: list[int] = []  # A linear layer goes with the one before.
         self.refused: dict[Node, Obstacle] = {}
         self.results: dict[Node, Any] = {}
         # A backward pass may read these where stock PyTorch's reads a copy or another result.
         self.read_in_place_of_others: set[int] = set()
         self._stretch, self._setting = stretch, setting
         self._places = {node: place for place, node in enumerate(stretch.parameters)}
+        self._copied_for_one_use: set[int] = set()
         self._norms = itertools.count()
         self._node = Node("", stretch.operations[0].node.kind)
 
@@ -111,10 +119,12 @@ class Translation:
             channels,
             ONE_POSITION if same_length_as is None else Extent(same_length_as),
             is_transposed,
-            has_rows,
+            Layout.ROWS if has_rows else Layout.UNKNOWN,
             Precision.CAST if is_wider else Precision.SAME,
             is_side=is_mask or not has_batch,
         )
+        if not has_rows and len(node.users) == 1:
+            self._copied_for_one_use.add(signal.number)
         return signal
 
     def _translate(self, operation: Operation) -> Any:
@@ -156,7 +166,7 @@ class Translation:
             self._refuse(Obstacle("its result is a constant", _SHAPES))
         elif y.precision is not Precision.SAME:
             self._refuse(_AUTOCAST)
-        elif (y.is_transposed or not y.has_rows) and not self._setting.is_frozen:
+        elif y.layout is Layout.UNKNOWN and not self._setting.is_frozen:
             self._refuse(_LAYOUT)
 
     def _maybe_wider(self, x: Signal) -> Signal:
@@ -228,8 +238,20 @@ class Translation:
         length = x.length.plus(found.output_length(1, shape[2]) - 1)
         if stride != 1:
             length = self.lengths.derive(convolutions.Form.output_length, found, x.length, shape[2])
+        self.convolution_of_layer.append(len(self.layers))
         self.layers.append((x.length if geometry.transposed else length, shape.numel()))
         return Signal(y, shape[1 if geometry.transposed else 0], length)
+
+    def _linear(self, x: Signal, weight: Node, bias: Node | None) -> Signal:
+        shape = self._tensor(weight).shape
+        self._over_channels(x, -1 if len(shape) == 2 else None)
+        if not self._setting.takes_linear_layers:
+            self._refuse(_TF32)
+        self.picks.append((self._places[weight], _as_filters))
+        self._pick(bias)
+        self.convolution_of_layer.append(max(0, len(self.layers) - 1))
+        y = self.graph.layer(Layer(), (*shape, 1), x.number, None, bias is not None)
+        return Signal(y, shape[0], x.length, True, Layout.CHANNELS_LAST)
 
     def _pad(self, x: Signal, sides: tuple[Any, Any], mode: str) -> Signal:
         sizes = dict(zip(self._stretch.sizes, self._setting.sizes, strict=True))
@@ -239,7 +261,8 @@ class Translation:
         y = self.graph.pad(self._in_rows(x), left, right, mode) if left or right else x.number
         may_widen = mode != "constant" and self._setting.is_autocast
         precision = Precision.UNSURE if may_widen and x.precision is Precision.SAME else x.precision
-        return x._replace(number=y, length=x.length.plus(left + right), precision=precision)
+        length = x.length.plus(left + right)
+        return x.laid_out_anew()._replace(number=y, length=length, precision=precision)
 
     def _crop(self, x: Signal, sides: tuple[int, int]) -> Signal:
         if not any(sides):
@@ -250,7 +273,7 @@ class Translation:
     # Views.
 
     def _contiguous(self, x: Signal) -> Signal:
-        return x._replace(has_rows=not x.is_transposed)
+        return x.made_contiguous()
 
     def _transpose(self, x: Signal, dim0: Any, dim1: Any) -> Signal:
         if not any(a in (1, -2) and b in (2, -1) for a, b in ((dim0, dim1), (dim1, dim0))):
@@ -315,12 +338,12 @@ class Translation:
     def _glu(self, x: Signal, dim: Any) -> Signal:
         value, gate = self._pieces(x, [x.channels // 2] * 2, dim)
         opened = self.graph.activate(gate.number, Activation(_layer.SIGMOID, 1.0))
-        return value._replace(number=self.graph.product(value.number, opened))
+        return value.laid_out_anew()._replace(number=self.graph.product(value.number, opened))
 
     def _softmax(self, x: Signal, dim: Any, log: bool = False) -> Signal:
         self._over_channels(x, dim)
         y = self.graph.softmax(x.number, log)
-        return self._contiguous(self._maybe_wider(x))._replace(number=y)
+        return self._maybe_wider(x).made_contiguous()._replace(number=y)
 
     _log_softmax = functools.partialmethod(_softmax, log=True)
 
@@ -341,7 +364,8 @@ class Translation:
 
     def _norm(self, x: Signal) -> Signal:
         norm, statistics = self._next_norm(x)
-        return x._replace(number=self.graph.normalize(self._in_rows(x), statistics, norm))
+        y = self.graph.normalize(self._in_rows(x), statistics, norm)
+        return x.laid_out_anew()._replace(number=y)
 
     def _normalize(
         self, x: Signal, statistics: int, groups: int, eps: float, *affine: Node | None
@@ -360,14 +384,14 @@ class Translation:
         self._in_rows(x)
         if type(num_groups) is not int or num_groups < 1 or x.channels % num_groups:
             raise Refusal("its groups don't fit the channels", _AXES)
-        return self._normalize(x, _network.GROUP, num_groups, eps, weight, bias)
+        return self._normalize(x, _network.GROUP, num_groups, eps, weight, bias).laid_out_anew()
 
     def _layer_norm(
         self, x: Signal, normalized_shape: Any, weight: Node | None, bias: Node | None, eps: float
     ) -> Signal:
         is_one_axis = normalized_shape in ((x.channels,), [x.channels])
         self._over_channels(x, -1 if is_one_axis else None)
-        return self._contiguous(self._normalize(x, _network.POSITION, 1, eps, weight, bias))
+        return self._normalize(x, _network.POSITION, 1, eps, weight, bias).made_contiguous()
 
     def _spelled_norm(self, x: Signal, axes: frozenset[int], eps: float) -> Signal:
         if axes not in ({1}, {2}, {1, 2}):
@@ -441,6 +465,8 @@ class Translation:
             casts = (x for x in (first, second) if x.precision is Precision.CAST)
             if name != "mul" or any(x.channels > 1 for x in casts):
                 self._refuse(_AUTOCAST)
+        if y.layout is Layout.ROWS and second.is_full and second.number in self._copied_for_one_use:
+            self._refuse(_TRANSPOSES)
         if name == "sub":
             name, second = "add", self._neg(second)
         for x, other in ((first, second), (second, first)):
@@ -467,9 +493,15 @@ class Translation:
             raise Refusal("neither operand has the shape of its result", _SHAPES)
         is_same = first.precision is second.precision is Precision.SAME
         # The first operand that tells the order of the axes decides it.
-        has_rows = first.has_rows and (first.is_full or second.has_rows)
+        layout = first.layout if first.is_full or first.layout is second.layout else Layout.UNKNOWN
+        if second.is_full and not first.is_full and first.layout is not Layout.UNKNOWN:
+            layout = second.layout
         precision = Precision.SAME if is_same else Precision.UNSURE
-        return Signal(-1, channels, length, first.is_transposed, has_rows, precision)
+        return Signal(-1, channels, length, first.is_transposed, layout, precision)
+
+
+def _as_filters(matrix: Tensor) -> Tensor:
+    return matrix.unsqueeze(-1)
 
 
 def _repeat(count: int, tensor: Tensor) -> Tensor:

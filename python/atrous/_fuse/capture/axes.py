@@ -43,7 +43,7 @@ def axes_of(node: Node) -> tuple[Node, Arrange] | None:
         axis = (*rest, node.kwargs.get("dim", 0))[0]
         return source[0], lambda axes: _replace(axes, (axis,), None) if len(axes) > 1 else None
     rules: dict[str, Arrange] = {
-        "resize": lambda axes: [*axes[:-1], None],
+        **dict.fromkeys(("resize", "linear"), lambda axes: [*axes[:-1], None]),
         "pad": lambda axes: _pad(axes, options["pad"]),
         "transpose": lambda axes: _swap(axes, options["dim0"], options["dim1"]),
         "permute": lambda axes: [axes[i] for i in rest] if _are_integers(*rest) else None,

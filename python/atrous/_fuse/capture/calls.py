@@ -1,7 +1,9 @@
 """What the interpreter does with a call: record it, follow it, compute it now or stop."""
 
+import dis
 import functools
 import inspect
+import math
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodDescriptorType
 from typing import Any
 
@@ -23,6 +25,7 @@ from atrous._interception import is_defined_in
 
 # The parts of PyTorch that are followed like the user's code. The rest may depend on who calls.
 _FOLLOWED = ("nn/modules/", "nn/utils/", "_jit_internal.py", "jit/_trace.py")
+_SCRIPTS_MAY_USE = {id(module) for module in (torch, nn, functional, math)}
 _UNUSUAL = inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR | inspect.CO_ITERABLE_COROUTINE
 
 
@@ -47,12 +50,33 @@ def call(machine: Machine, function: Any, args: Args, kwargs: Kwargs) -> Any:
         keywords = reader.contents(reader.load(f"{name}.keywords")) | kwargs
         inner, first = reader.load(f"{name}.func"), reader.load(f"{name}.args")
         return call(machine, inner, (*first, *args), keywords)
+    if cls is getattr(torch._C, "ScriptFunction", None):
+        return call(machine, _source_of(machine, function), args, kwargs)
     if (layer := layers.make_layer(machine, function, args, kwargs)) is not None:
         return layer
     if type(reader.member(cls, "__call__")) is not FunctionType:
         is_named = cls is BuiltinFunctionType or isinstance(function, type)
         raise Stop(f"it uses {function.__name__ if is_named else 'a ' + cls.__name__}")
     return call(machine, special_method(machine, function, "__call__"), args, kwargs)
+
+
+def _source_of(machine: Machine, scripted: Any) -> FunctionType:
+    """The Python that a TorchScript function was made from, if it is sure to do the same."""
+    machine.guards.compilable = False
+    source = machine.reader.load(
+        f"getattr({machine.reader.variable(scripted)}, '_torchdynamo_inline', None)"
+    )
+    if type(source) is FunctionType and source.__closure__ is None:
+        # Scripting froze whatever else it names, which may have changed since.
+        steps, scope = list(dis.get_instructions(source)), source.__globals__
+        used = [step.argval for step in steps if step.opname == "LOAD_GLOBAL"]
+        uses_only_pytorch = all(
+            id(scope[name]) in _SCRIPTS_MAY_USE for name in used if name in scope
+        )
+        is_flat = not any(type(constant) is CodeType for constant in source.__code__.co_consts)
+        if uses_only_pytorch and is_flat and "jit" not in source.__code__.co_names:
+            return source
+    raise Stop("it calls a TorchScript function that uses more than PyTorch")
 
 
 def _is_tensor_function(function: Any) -> bool:

@@ -40,6 +40,7 @@ _STEPS: dict[str, dict[str, Any]] = {
     **SAME_SHAPE,
     **ARITHMETIC,
     "pad": {**_INPUT, "pad": None, "mode": "constant", "value": None},
+    "linear": {**_INPUT, "weight": None, "bias": None},
     "glu": {**_INPUT, "dim": -1},
     "mean": {**_INPUT, "dim": None, "keepdim": False},
     "var": {**_INPUT, "dim": None, "unbiased": True, "keepdim": False, "correction": None},

@@ -13,7 +13,7 @@ from atrous._fuse.capture.axes import RECURRENT, RESIZES
 from atrous._fuse.capture.machine import TORCH_FOLDER, Args, Kwargs, Machine
 from atrous._fuse.capture.values import Bound, Stop, is_constant
 from atrous._fuse.graph import Kind, Node
-from atrous._interception import has_global_hooks, has_own_call, is_defined_in
+from atrous._interception import REAL_TYPES, has_global_hooks, has_own_call, is_defined_in
 from atrous._module import DilatedResidualBlock
 from atrous._norm import NORM_TYPES
 
@@ -63,7 +63,7 @@ def call_module(machine: Machine, module: nn.Module, args: Args, kwargs: Kwargs)
     weight_hooks = _weight_hooks(machine, module)
     caller, recorder.module = recorder.module, machine.paths.get(id(module), recorder.module)
     forward = attribute(machine, module, "forward")
-    is_whole = machine.reader.is_outer(module) and not isinstance(module, _FOLLOWED)
+    is_whole = machine.reader.is_outer(module) and not _is_followed(machine, module)
     if is_whole and _is_stock(machine, module, forward):
         result = _record_layer(machine, module, args, kwargs, bool(weight_hooks))
     else:
@@ -72,6 +72,16 @@ def call_module(machine: Machine, module: nn.Module, args: Args, kwargs: Kwargs)
         result = machine.call(forward, *args, **kwargs)
     recorder.module = caller
     return result
+
+
+def _is_followed(machine: Machine, module: nn.Module) -> bool:
+    if type(module) is not nn.Linear:
+        return isinstance(module, _FOLLOWED)
+    # A quantised or sharded weight would end the capture.
+    weights = machine.reader.variable(machine.reader.state(module, "_parameters"))
+    plain = machine.guards.source.name(REAL_TYPES)
+    tests = (f"type({weights}.get({name!r}, 0)) in {plain}" for name in ("weight", "bias"))
+    return machine.guards.decide(" and ".join(tests))
 
 
 def _node(machine: Machine, outer: object) -> Node:

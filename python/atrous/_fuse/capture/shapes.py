@@ -133,6 +133,10 @@ class Shapes:
             return self._sizes.add(size, *sides) if is_last else size
         if axis >= 0:
             return None
+        if tensor.call.name == "linear" and axis == -1:
+            weight = tensor.call.options["weight"]
+            is_matrix = isinstance(weight, Node) and (yield Shapes._rank, weight) == 2
+            return (yield from self._operand_size(weight, -2, False)) if is_matrix else None
         if tensor.kind is Kind.TRIM:
             return (yield from self._trim(tensor, axis))
         found = yield from self._axes(tensor)
