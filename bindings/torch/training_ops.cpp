@@ -1,4 +1,4 @@
-// Operators that train whole networks. python/atrous/_training/node.py calls them.
+// Operators that train whole networks. python/atrous/_training/node.py names them.
 #include <torch/csrc/stable/library.h>
 
 #include <algorithm>
@@ -20,7 +20,7 @@ using Wanted = std::vector<std::int64_t>;
 class TrainingCall {
  public:
   TrainingCall(const Tensor& graph, const Tensors& inputs, const Tensors& parameters,
-               const Wanted& goals, Flags flags)
+               const Wanted& goals, Flags flags, std::int64_t references)
       : network(KnownNetwork::find(graph)),
         shape(shape_of(network, inputs, flags)),
         place(Place::of(inputs.front())),
@@ -31,7 +31,7 @@ class TrainingCall {
     check_count("goals", goals.size(), inputs.size() + parameters.size());
     const TrainingNetwork& lowered = network.for_training();
     try {
-      schedule = lowered.schedule(*shape, read_goals(goals, flags), call.context());
+      schedule = lowered.schedule(*shape, read_goals(goals, flags, references), call.context());
     } catch (const Error&) {
       schedule.reset();
     }
@@ -52,9 +52,12 @@ class TrainingCall {
   std::optional<TrainingSchedule> schedule;  ///< Empty if the inputs do not fit the graph.
 
  private:
-  [[nodiscard]] TrainingGoals read_goals(const Wanted& wanted, Flags flags) const {
+  [[nodiscard]] TrainingGoals read_goals(const Wanted& wanted, Flags flags,
+                                         std::int64_t references) const {
     auto next = wanted.begin() + std::ssize(network.input_channels());
-    TrainingGoals goals{.inputs = {wanted.begin(), next}, .copies_weights = flags.autocast()};
+    TrainingGoals goals{.inputs = {wanted.begin(), next},
+                        .copies_weights = flags.autocast(),
+                        .references = references};
     for (const KnownNetwork::Signature& signature : network.signatures()) {
       const auto first = std::exchange(next, next + std::ssize(signature.parameters));
       goals.weights.push_back(std::any_of(first, next, std::identity()));
@@ -94,8 +97,8 @@ std::vector<NormUpdate> read_updates(TrainingCall& training, const Tensors& buff
 /// For each output, whether the backward pass reads it. Empty if the inputs do not fit the graph.
 std::vector<std::int64_t> list_kept(const Tensor& graph, const Tensors& inputs,
                                     const Tensors& parameters, const Wanted& goals,
-                                    std::int64_t flags) {
-  const TrainingCall training(graph, inputs, parameters, goals, {flags});
+                                    std::int64_t flags, std::int64_t references) {
+  const TrainingCall training(graph, inputs, parameters, goals, {flags}, references);
   std::vector<std::int64_t> kept;
   if (!training.schedule) return kept;
   for (std::size_t i = 0; i < training.network.graph().outputs.size(); ++i) {
@@ -106,9 +109,9 @@ std::vector<std::int64_t> list_kept(const Tensor& graph, const Tensors& inputs,
 
 /// The outputs, and then the saved blocks. Empty if the inputs do not fit the graph.
 Tensors train_forward(const Tensor& graph, const Tensors& inputs, const Tensors& parameters,
-                      const Wanted& goals, std::int64_t flags, const Tensors& buffers,
-                      const std::vector<double>& norm_settings) {
-  TrainingCall training(graph, inputs, parameters, goals, {flags});
+                      const Wanted& goals, std::int64_t flags, std::int64_t references,
+                      const Tensors& buffers, const std::vector<double>& norm_settings) {
+  TrainingCall training(graph, inputs, parameters, goals, {flags}, references);
   if (!training.schedule) return {};
   const TrainingSchedule& schedule = *training.schedule;
   const DataType type = training.type();
@@ -135,23 +138,25 @@ Tensors train_forward(const Tensor& graph, const Tensors& inputs, const Tensors&
 /// Allocates the wanted gradients, each like its input or parameter.
 struct Targets {
   Targets(const TrainingCall& training, const Tensors& sources, const Tensors& parameters,
-          const Wanted& wanted) {
+          const Wanted& wanted, std::int64_t batch) {
     TrainingCall::check_count("wishes", wanted.size(), sources.size() + parameters.size());
     auto is_wanted = wanted.begin();
-    const auto like = [&](const Tensor& source) {
+    const auto like = [&](const Tensor& source, Shape shape) {
       if (*is_wanted++ == 0) return MutableArray{};
       const DataType type = type_of("a parameter", source);
-      tensors.push_back(allocate(training.place, source.sizes(), dtype_of(type)));
+      tensors.push_back(allocate(training.place, shape, dtype_of(type)));
       return MutableArray{tensors.back().data_ptr(), type};
     };
     for (const Tensor& x : sources) {
-      inputs.push_back(MutableSignal::dense(like(x).data, x.sizes()[1], x.sizes()[2]));
+      const SignalShape shape{batch, x.sizes()[1], x.sizes()[2]};
+      inputs.push_back(MutableSignal::dense(like(x, shape).data, shape[1], shape[2]));
     }
     auto parameter = parameters.begin();
     for (const KnownNetwork::Signature& signature : training.network.signatures()) {
       LayerGradients& gradients = weights.emplace_back();
       for (const graph::Parameter& described : signature.parameters) {
-        const MutableArray target = like(*parameter++);
+        const MutableArray target = like(*parameter, parameter->sizes());
+        ++parameter;
         if (target.data == nullptr) continue;
         const auto member = training::gradient_member(described.member);
         if (member == nullptr) refuse(described.name, " has no gradient");
@@ -168,9 +173,10 @@ struct Targets {
 /// Returns the wanted gradients only. `saved` holds the kept outputs, and then the saved blocks.
 /// `dys` holds the gradients of the outputs that `has_dy` marks.
 Tensors train_backward(const Tensor& graph, const Tensors& inputs, const Tensors& parameters,
-                       const Wanted& goals, std::int64_t flags, const Tensors& saved,
-                       const Tensors& dys, const Wanted& has_dy, const Wanted& wanted) {
-  TrainingCall training(graph, inputs, parameters, goals, {flags});
+                       const Wanted& goals, std::int64_t flags, std::int64_t references,
+                       const Tensors& saved, const Tensors& dys, const Wanted& has_dy,
+                       const Wanted& wanted) {
+  TrainingCall training(graph, inputs, parameters, goals, {flags}, references);
   if (!training.schedule) refuse("an input has changed its shape since the forward pass");
   const TrainingSchedule& schedule = *training.schedule;
   const DataType type = training.type();
@@ -181,19 +187,24 @@ Tensors train_backward(const Tensor& graph, const Tensors& inputs, const Tensors
     if (schedule.keeps_input(i))
       input_signals[i] = views.signal("x", inputs[i], inputs[i].sizes(), type);
   }
+  const std::int64_t batch = inputs.front().sizes()[0];
+  const std::int64_t gradient_batch =
+      references == 0 ? batch : batch / (references + 1) * references;
   std::size_t next_saved = 0;
   std::size_t next_dy = 0;
   std::vector<MutableSignal> outputs;
   std::vector<Signal> output_gradients;
   for (const auto [channels, length] : schedule.output_shapes()) {
     const std::size_t i = outputs.size();
-    const SignalShape shape{inputs.front().sizes()[0], channels, length};
+    const SignalShape shape{batch, channels, length};
     const Signal y = schedule.keeps_output(i)
                          ? views.signal("y", saved.at(next_saved++), shape, type)
                          : Signal{};
     outputs.push_back({const_cast<void*>(y.data), y.batch_stride, y.channel_stride});
     output_gradients.push_back(
-        has_dy.at(i) != 0 ? views.signal("dy", dys.at(next_dy++), shape, type) : Signal{});
+        has_dy.at(i) != 0
+            ? views.signal("dy", dys.at(next_dy++), {gradient_batch, channels, length}, type)
+            : Signal{});
   }
   std::vector<void*> blocks;
   for (const std::size_t bytes : schedule.saved_bytes()) {
@@ -202,7 +213,7 @@ Tensors train_backward(const Tensor& graph, const Tensors& inputs, const Tensors
                                                    aoti_torch_dtype_uint8())));
   }
 
-  Targets targets(training, inputs, parameters, wanted);
+  Targets targets(training, inputs, parameters, wanted, gradient_batch);
   const TrainingArgs args{{input_signals, training.weights, outputs}, blocks};
   const GradientArgs gradients{output_gradients, targets.inputs, targets.weights};
   Call& call = training.call;
@@ -222,7 +233,7 @@ void implement(torch::stable::detail::StableLibrary& library) {
 
 STABLE_TORCH_LIBRARY_FRAGMENT(atrous, library) {
   const std::string shared =
-      "(Tensor graph, Tensor[] inputs, Tensor[] parameters, int[] goals, int flags";
+      "(Tensor graph, Tensor[] inputs, Tensor[] parameters, int[] goals, int flags, int references";
   library.def(("_training_keeps" + shared + ") -> int[]").c_str());
   library.def(
       ("_train_forward" + shared + ", Tensor(a!)[] buffers, float[] norm_settings) -> Tensor[]")

@@ -19,6 +19,10 @@ struct TrainingGoals {
   std::vector<bool> weights{};  ///< The same for each node that has weights.
   /// Saves the layers' weights in the signals' type, so that they may change between the passes.
   bool copies_weights = false;
+  /// If not 0, the backward pass gives DeepLIFT's multipliers by the rescale rule. The batch holds
+  /// this many references for each sample in turn, and then the samples. Gradients have the batch
+  /// of the references. Weights have none, and all steps but activations must be linear.
+  std::int64_t references = 0;
 };
 
 /// What a norm with batch statistics updates, as in ForwardArgs. Each part is optional.

@@ -1,6 +1,7 @@
 """Fused dilated residual blocks for PyTorch."""
 
 from atrous._backends import backends, last_backend, use_backend
+from atrous._deep_lift import deep_lift
 from atrous._engine import Engine, Stream, freeze, load
 from atrous._functional import conv_block
 from atrous._fuse import explain, fuse, unfuse
@@ -14,6 +15,7 @@ __all__ = [
     "Stream",
     "backends",
     "conv_block",
+    "deep_lift",
     "explain",
     "freeze",
     "fuse",

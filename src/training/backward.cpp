@@ -9,7 +9,11 @@ namespace atrous::training {
 namespace {
 
 void differentiate(Backward& backward, const Operation& operation) {
-  switch (kind_of(operation)) {
+  const Kind kind = kind_of(operation);
+  if (backward.run.plan.rescales() && (kind == Kind::rectify || kind == Kind::activate)) {
+    return rescale_activation(backward, operation);
+  }
+  switch (kind) {
     case Kind::layer:
       return differentiate_layer(backward, operation);
     case Kind::filter:

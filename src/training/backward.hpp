@@ -66,6 +66,7 @@ void differentiate_merge(Backward& backward, const Operation& operation);
 // backward_steps.cpp
 void differentiate_rectifier(Backward& backward, const Operation& operation);
 void differentiate_activation(Backward& backward, const Operation& operation);
+void rescale_activation(Backward& backward, const Operation& operation);
 void differentiate_scale(Backward& backward, const Operation& operation);
 void differentiate_sum(Backward& backward, const Operation& operation);
 void differentiate_product(Backward& backward, const Operation& operation);

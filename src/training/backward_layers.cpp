@@ -1,4 +1,6 @@
 // The gradients of convolutions, and of the passes that lay out their operands.
+#include <utility>
+
 #include "training/backward.hpp"
 
 namespace atrous::training {
@@ -20,9 +22,9 @@ Buffer through_signs(Run& run, const Extent& extent, Buffer dy, Activation activ
 }
 
 /// Runs the layer kernels, and then takes derived weights' gradients back to their sources.
-void run_conv_gradients(Backward& backward, const Operation& operation, ConvGradientArgs args) {
+void run_conv_gradients(Backward& backward, const Operation& operation, const Problem& problem,
+                        ConvGradientArgs args) {
   Run& run = backward.run;
-  const Problem problem = run.plan.problem_of(operation);
   const auto launch = [&] {
     run.launch(run.kernels.conv_gradients_workspace_bytes(problem, args, run.context),
                [&](const Context& context) { run.kernels.conv_gradients(problem, args, context); });
@@ -49,6 +51,38 @@ void run_conv_gradients(Backward& backward, const Operation& operation, ConvGrad
   if (is_present(args.dbias)) args.dbias = {derived + weights, DataType::f32};
   launch();
   run.launch(job);
+}
+
+Buffer rescale_mid(Run& run, const Operation& operation, const Buffer& dy) {
+  const Extent extent = run.plan.extent_of(operation);
+  Buffer dx = run.take(extent);
+  run.launch(
+      Rescale{.extent = extent,
+              .references = run.plan.goals.references,
+              .function = {run.program.layer_of(operation).mid},
+              .x = laid_out(run.note<void>(run.plan.notes[operation.result].mid_input), extent),
+              .dy = dy.signal,
+              .dx = dx.signal});
+  return dx;
+}
+
+/// The layer kernels stop at `pre`'s output.
+void rescale_pre(Backward& backward, const Operation& operation, Problem problem,
+                 ConvGradientArgs args) {
+  Run& run = backward.run;
+  const Region region = region_of(operation.x, run.plan.read_by_layer(operation));
+  const Extent extent = backward.gradients.extent_of(region);
+  const Buffer after_pre = run.take(extent);
+  const Rescale job{extent,
+                    run.plan.goals.references,
+                    {std::exchange(problem.pre, {})},
+                    args.x,
+                    std::exchange(args.saved_norm, nullptr),
+                    after_pre.signal};
+  problem.norm = Norm::none;
+  args.dx = after_pre.signal;
+  run_conv_gradients(backward, operation, problem, args);
+  backward.accumulate(region, job);
 }
 
 /// Interleaves `phases` groups of `source`'s channels, and zeros in place of the other phases.
@@ -97,6 +131,7 @@ void differentiate_layer(Backward& backward, const Operation& operation) {
   const LayerGradients targets = backward.targets_of(operation);
   if (!has_any(targets) && !backward.wants(operation.x)) return;
   dy = through_signs(run, extent, std::move(dy), layer.mid, notes.mid_signs);
+  if (notes.mid_input) dy = rescale_mid(run, operation, dy);
 
   const Operation* const remaker = run.plan.storage[operation.x.tensor].remaker;
   if (remaker != nullptr && !run.is_in_workspace(operation.x.tensor)) {
@@ -112,11 +147,14 @@ void differentiate_layer(Backward& backward, const Operation& operation) {
                         .dbias = targets.bias,
                         .dgamma = targets.gamma,
                         .dbeta = targets.beta};
-  if (!backward.wants(operation.x)) return run_conv_gradients(backward, operation, args);
+  const Problem problem = run.plan.problem_of(operation);
+  if (run.plan.rescales() && !layer.pre.is_identity())
+    return rescale_pre(backward, operation, problem, args);
+  if (!backward.wants(operation.x)) return run_conv_gradients(backward, operation, problem, args);
   backward.gradients.accumulate(region_of(operation.x, read), [&](Signal addend, MutableSignal dx) {
     args.dx_addend = addend;
     args.dx = dx;
-    run_conv_gradients(backward, operation, args);
+    run_conv_gradients(backward, operation, problem, args);
   });
 }
 

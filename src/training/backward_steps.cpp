@@ -107,6 +107,11 @@ std::pair<SavedNorm, Block> recall_norm(Run& run, const Operation& operation) {
   return {norm, block};
 }
 
+Nonlinearity function_of(const Run& run, const graph::Step& step) {
+  const LayerWeights own = step.weights ? run.args.network.weights[*step.weights] : LayerWeights{};
+  return {step.settings.activation, own.weight, own.beta, step.settings.shares_weights};
+}
+
 void add_column_gradient(Backward& backward, const Region& region, ColumnGradient job) {
   const Columns columns =
       sum_columns(backward.run, job.extent, {.dy = job.dy, .x = job.kept, .norm = job.norm});
@@ -130,20 +135,17 @@ void differentiate_rectifier(Backward& backward, const Operation& operation) {
 void differentiate_activation(Backward& backward, const Operation& operation) {
   Run& run = backward.run;
   const graph::Step& step = step_of(operation);
-  const Activation activation = step.settings.activation;
-  const LayerWeights weights =
-      step.weights ? run.args.network.weights[*step.weights] : LayerWeights{};
   const LayerGradients targets = backward.targets_of(operation);
   const Buffer dy = backward.take_dy(operation);
   const Extent extent = run.plan.extent_of(operation);
   const Block parts = has_any(targets) ? run.take_bytes(extent.segments() * sizeof(Sums)) : nullptr;
-  const ActivationGradient job{
-      .extent = extent,
-      .function = {activation, weights.weight, weights.beta, step.settings.shares_weights},
-      .kept = keeps_output(activation) ? Signal(run.result_of(operation))
-                                       : run.operand_of(operation, operation.x),
-      .dy = dy.signal,
-      .parts = {static_cast<Sums*>(parts.get())}};
+  const ActivationGradient job{.extent = extent,
+                               .function = function_of(run, step),
+                               .kept = keeps_output(step.settings.activation)
+                                           ? Signal(run.result_of(operation))
+                                           : run.operand_of(operation, operation.x),
+                               .dy = dy.signal,
+                               .parts = {static_cast<Sums*>(parts.get())}};
   if (backward.wants(operation.x)) {
     backward.accumulate(backward.read_by(operation, operation.x), job);
   } else {
@@ -151,6 +153,17 @@ void differentiate_activation(Backward& backward, const Operation& operation) {
   }
   backward.sum_parts(extent, parts, step.settings.shares_weights ? 1 : extent.channels,
                      targets.weight, targets.beta);
+}
+
+void rescale_activation(Backward& backward, const Operation& operation) {
+  const Run& run = backward.run;
+  const Buffer dy = backward.take_dy(operation);
+  backward.accumulate(backward.read_by(operation, operation.x),
+                      Rescale{.extent = run.plan.extent_of(operation),
+                              .references = run.plan.goals.references,
+                              .function = function_of(run, step_of(operation)),
+                              .x = run.operand_of(operation, operation.x),
+                              .dy = dy.signal});
 }
 
 void differentiate_scale(Backward& backward, const Operation& operation) {

@@ -54,7 +54,8 @@ void run_layer(Run& run, const Operation& operation) {
       .y = run.result_of(operation),
       .saved_norm = run.note<ChannelNorm>(notes.table)};
   const LayerSigns signs{run.note<std::uint8_t>(notes.mid_signs),
-                         run.note<std::uint8_t>(notes.post_signs)};
+                         run.note<std::uint8_t>(notes.post_signs),
+                         laid_out(run.note<void>(notes.mid_input), output_extent(problem))};
   run.launch(run.kernels.forward_workspace_bytes(problem, run.context),
              [&](const Context& context) { forward_with_signs(problem, args, signs, context); });
 }

@@ -12,8 +12,8 @@
 
 namespace atrous::training {
 
-using RowJob = std::variant<Rectify, RectifierGradient, ActivationGradient, RowSums, ColumnSums,
-                            NormGradient, ColumnGradient, SumTerms, NormalizeWeights>;
+using RowJob = std::variant<Rectify, RectifierGradient, ActivationGradient, Rescale, RowSums,
+                            ColumnSums, NormGradient, ColumnGradient, SumTerms, NormalizeWeights>;
 using ItemJob = std::variant<PrepareNorm, CountBatch, SplitMoments, SumCorrections, SumParts,
                              DerivationGradient>;
 

@@ -1,5 +1,6 @@
 #include "training/plan.hpp"
 
+#include <algorithm>
 #include <utility>
 
 #include "graph/arena.hpp"
@@ -43,6 +44,23 @@ void check(const Plan& plan) {
   }
 }
 
+void check_rescaling(const Plan& plan) {
+  const auto& [inputs, weights, copies_weights, references] = plan.goals;
+  if (references < 0 || references >= plan.shape.batch ||
+      plan.shape.batch % (references + 1) != 0) {
+    refuse("a batch of ", plan.shape.batch, " can't hold ", references, " references a sample");
+  }
+  if (!plan.rescales()) return;
+  if (std::ranges::any_of(weights, std::identity())) refuse("weights have no multipliers");
+  for (const Operation& operation : plan.program->operations) {
+    const Kind kind = kind_of(operation);
+    if (kind == Kind::measure || kind == Kind::softmax || kind == Kind::multiply ||
+        (kind == Kind::layer && plan.program->layer_of(operation).norm == Norm::batch)) {
+      refuse("the rescale rule covers no softmax, product, or norm that measures its input");
+    }
+  }
+}
+
 /// Decides what the backward pass will need.
 class Keeper {
  public:
@@ -60,6 +78,10 @@ class Keeper {
     if (const std::size_t bytes = table_bytes(operation); bytes > 0) notes.table = note(bytes);
     if (!is_differentiated_[operation.result]) return;
 
+    if (plan_.rescales()) {
+      if (kind == Kind::rectify || kind == Kind::activate) keep(operation.x);
+      return;
+    }
     if (kind == Kind::rectify) notes.mid_signs = note_signs(operation);
     if (kind == Kind::softmax) keep({operation.result});
     if (kind == Kind::filter && trains(operation)) keep(operation.x);
@@ -103,7 +125,11 @@ class Keeper {
     }
     if (!trains(operation) && !is_differentiated_[operation.x.tensor]) return;
     keep(operation.x);
-    if (!layer.mid.is_identity()) notes.mid_signs = note_signs(operation);
+    if (!layer.mid.is_identity() && plan_.rescales()) {
+      notes.mid_input = note(bytes_of(plan_.extent_of(operation)));
+    } else if (!layer.mid.is_identity()) {
+      notes.mid_signs = note_signs(operation);
+    }
     if (layer.norm != Norm::none) notes.table = note(layer.in_channels * sizeof(ChannelNorm));
   }
 
@@ -177,6 +203,7 @@ Plan::Plan(std::shared_ptr<const Program> shared_program, NetworkShape network_s
       notes(storage.size()),
       saved_bytes{graph::derived_bytes(*program, shape.type)} {
   check(*this);
+  check_rescaling(*this);
   house_inputs_and_outputs(*this);
   Keeper keeper(*this);
   for (const Operation& operation : program->operations) keeper.keep_for(operation);
@@ -218,6 +245,10 @@ int64_t row_stride(const Extent& extent) {
 
 std::size_t bytes_of(const Extent& extent) {
   return extent.batch * extent.channels * row_stride(extent) * size_of(extent.type);
+}
+
+MutableSignal laid_out(void* data, const Extent& extent) {
+  return MutableSignal::dense(data, extent.channels, row_stride(extent));
 }
 
 }  // namespace atrous::training

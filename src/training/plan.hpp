@@ -24,6 +24,7 @@ struct Storage {
 struct Notes {
   std::optional<std::size_t> mid_signs{};  ///< Also those of a lone leaky ReLU.
   std::optional<std::size_t> post_signs{};
+  std::optional<std::size_t> mid_input{};  ///< For the rescale rule, in place of the signs.
   std::optional<std::size_t> table{};  ///< A norm's, a measure's, or a filter's reversed weights.
 };
 
@@ -31,6 +32,7 @@ struct Plan {
   Plan(std::shared_ptr<const Program> program, NetworkShape shape, TrainingGoals goals,
        const Context& context);
 
+  [[nodiscard]] bool rescales() const { return goals.references > 0; }
   [[nodiscard]] Extent extent(int64_t channels, int64_t length) const {
     return {shape.batch, channels, length, shape.type};
   }
@@ -58,6 +60,7 @@ struct Plan {
 /// Between the rows of a tensor of our own. They start alike, so that kernels move whole chunks.
 int64_t row_stride(const Extent& extent);
 std::size_t bytes_of(const Extent& extent);
+MutableSignal laid_out(void* data, const Extent& extent);
 
 /// Whether a norm's statistics are those of whole channels.
 constexpr bool has_channel_table(Statistics statistics) {

@@ -25,6 +25,22 @@ void pass_activations_on(Program& program) {
   }
 }
 
+/// The rescale rule needs each activation's input, and a layer keeps only `mid`'s.
+void split_off_posts(Program& program) {
+  for (const Operation& operation : std::exchange(program.operations, {})) {
+    program.operations.push_back(operation);
+    if (!operation.layer || program.layer_of(operation).post.is_identity()) continue;
+    const View sum{.tensor = static_cast<int>(program.channels.size()),
+                   .channels = program.channels[operation.result]};
+    program.channels.push_back(sum.channels);
+    program.lengths.push_back(program.lengths[operation.result]);
+    program.operations.back().result = sum.tensor;
+    const graph::Step post{
+        {.activation = std::exchange(program.layers[*operation.layer].post, {})}};
+    program.operations.push_back({.x = sum, .result = operation.result, .pass = {.steps = {post}}});
+  }
+}
+
 Kind kind_of(const pass::Step& step) {
   switch (step.kind) {
     case pass::Step::Kind::scale:
@@ -43,13 +59,15 @@ Kind kind_of(const pass::Step& step) {
 
 }  // namespace
 
-Program lower(const Graph& graph, std::span<const int64_t> node_lengths, bool copies_weights) {
+Program lower(const Graph& graph, std::span<const int64_t> node_lengths,
+              const TrainingGoals& goals) {
   Program program = graph::lower(graph, node_lengths);
   graph::take_input_norms(program);
   graph::fold_into_layers(program, graph::NormFolding::off);
   pass_activations_on(program);
+  if (goals.references > 0) split_off_posts(program);
   program.last_readers = graph::find_last_readers(program);
-  for (std::size_t i = 0; copies_weights && i < program.layers.size(); ++i) {
+  for (std::size_t i = 0; goals.copies_weights && i < program.layers.size(); ++i) {
     auto& derivation = program.sources[i].derivation;
     if (!derivation) derivation = graph::derivation_of(program.layers[i]);
   }

@@ -3,6 +3,7 @@
 
 #include <functional>
 
+#include "atrous/training.hpp"
 #include "graph/program.hpp"
 
 namespace atrous::training {
@@ -13,8 +14,10 @@ using graph::Statistics;
 using graph::View;
 using std::int64_t;
 
-/// `node_lengths` may be empty, if no operand is stretched.
-Program lower(const Graph& graph, std::span<const int64_t> node_lengths, bool copies_weights);
+/// `node_lengths` may be empty, if no operand is stretched. Which gradients are goals doesn't
+/// matter.
+Program lower(const Graph& graph, std::span<const int64_t> node_lengths,
+              const TrainingGoals& goals);
 
 enum class Kind : std::uint8_t {
   layer,

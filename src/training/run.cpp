@@ -13,10 +13,6 @@ std::byte* imagined_workspace() {
   return &start;
 }
 
-MutableSignal laid_out(void* data, const Extent& extent) {
-  return MutableSignal::dense(data, extent.channels, row_stride(extent));
-}
-
 }  // namespace
 
 Run::Run(const Plan& own_plan, const TrainingArgs& own_args, const Context& own_context, Mode mode)

@@ -13,7 +13,8 @@ void forward_with_signs(Problem problem, ForwardArgs args, LayerSigns signs,
                         const Context& context) {
   Rectify rectify{.extent = output_extent(problem), .x = args.y};
   const bool hides_mid = args.residual.data != nullptr || !problem.post.is_identity();
-  if (signs.mid != nullptr && hides_mid) {
+  const bool stops_early = signs.mid_input.data != nullptr || (signs.mid != nullptr && hides_mid);
+  if (stops_early) {
     // The kernel stops at the bias, and the job does the rest.
     rectify.mid_slope = std::exchange(problem.mid, {}).slope;
     rectify.addend = std::exchange(args.residual, {});
@@ -21,13 +22,14 @@ void forward_with_signs(Problem problem, ForwardArgs args, LayerSigns signs,
     rectify.mid_signs = signs.mid;
     rectify.post_signs = signs.post;
     rectify.result = args.y;
+    if (signs.mid_input.data != nullptr) rectify.x = args.y = signs.mid_input;
   } else {
     // The last activation's output has the signs of its input.
     rectify.post_slope = (signs.mid != nullptr ? problem.mid : problem.post).slope;
     rectify.post_signs = signs.mid != nullptr ? signs.mid : signs.post;
   }
   selected_kernels(context).forward(problem, args, context);
-  if (signs.mid != nullptr || signs.post != nullptr) {
+  if (stops_early || signs.mid != nullptr || signs.post != nullptr) {
     job_runner(selected_backend(context)).run(rectify, context);
   }
 }

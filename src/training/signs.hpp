@@ -12,6 +12,7 @@ namespace atrous::training {
 struct LayerSigns {
   std::uint8_t* mid = nullptr;
   std::uint8_t* post = nullptr;
+  MutableSignal mid_input{};  ///< The values themselves.
 };
 
 constexpr Extent output_extent(const Problem& problem) {

@@ -99,21 +99,35 @@ void check_backward(const Plan& plan, const TrainingArgs& args, const GradientAr
 
 std::shared_ptr<const graph::Program> lowered(const Graph& graph,
                                               std::span<const std::int64_t> node_lengths,
-                                              bool copies_weights) {
-  return std::make_shared<graph::Program>(training::lower(graph, node_lengths, copies_weights));
+                                              const TrainingGoals& goals) {
+  return std::make_shared<graph::Program>(training::lower(graph, node_lengths, goals));
+}
+
+/// Returns the workspace that it takes. Only references have multipliers, and they come first.
+std::size_t run_backward(const Plan& plan, const TrainingArgs& args, const GradientArgs& gradients,
+                         const Context& context, Mode mode) {
+  std::optional<Plan> of_references;
+  if (plan.rescales()) {
+    of_references.emplace(plan).shape.batch -= plan.shape.batch / (plan.goals.references + 1);
+  }
+  Run run(of_references ? *of_references : plan, args, context, mode);
+  training::run_backward(run, gradients);
+  return run.workspace_bytes();
 }
 
 }  // namespace
 
 TrainingNetwork::TrainingNetwork(const Graph& graph)
-    : program_(lowered(graph, {}, false)), copying_program_(lowered(graph, {}, true)) {}
+    : program_(lowered(graph, {}, {})),
+      copying_program_(lowered(graph, {}, {.copies_weights = true})) {}
 
 TrainingSchedule TrainingNetwork::schedule(const NetworkShape& shape, const TrainingGoals& goals,
                                            const Context& context) const {
   const Graph& graph = program_->graph;
   const auto lengths = graph::measure_lengths(graph.nodes, program_->node_channels, shape.lengths);
   auto program = goals.copies_weights ? copying_program_ : program_;
-  if (graph::stretches(graph, lengths)) program = lowered(graph, lengths, goals.copies_weights);
+  if (goals.references > 0 || graph::stretches(graph, lengths))
+    program = lowered(graph, lengths, goals);
   return TrainingSchedule(std::make_shared<Plan>(std::move(program), shape, goals, context));
 }
 
@@ -155,16 +169,13 @@ std::size_t TrainingSchedule::backward_workspace_bytes(const TrainingArgs& args,
                                                        const GradientArgs& gradients,
                                                        const Context& context) const {
   check_backward(*plan_, args, gradients, context);
-  Run rehearsal(*plan_, args, context, Mode::rehearsal);
-  run_backward(rehearsal, gradients);
-  return rehearsal.workspace_bytes();
+  return run_backward(*plan_, args, gradients, context, Mode::rehearsal);
 }
 
 void TrainingSchedule::backward(const TrainingArgs& args, const GradientArgs& gradients,
                                 const Context& context) const {
   validate_workspace(context, backward_workspace_bytes(args, gradients, context));
-  Run run(*plan_, args, context, Mode::real);
-  run_backward(run, gradients);
+  run_backward(*plan_, args, gradients, context, Mode::real);
 }
 
 }  // namespace atrous

@@ -15,7 +15,7 @@ from atrous._training.nodes import Node, find_ancestors, write_nodes
 from atrous._training.replay import stock_gradients
 
 list_kept: Callable[..., list[int]] = _native._kernel("_training_keeps")
-_forward: Callable[..., list[Tensor]] = _native._kernel("_train_forward")
+run_forward: Callable[..., list[Tensor]] = _native._kernel("_train_forward")
 _backward: Callable[..., list[Tensor]] = _native._kernel("_train_backward")
 
 # What stock PyTorch saves too. It lets the others change, and the kernels read none of them.
@@ -61,9 +61,9 @@ class Subgraph:
         return _apply(*tensors, (self, goals, flags, buffers, norm_settings)), goals.kept_outputs
 
     def arguments(self, tensors: Sequence[Tensor], wanted: list[bool], flags: int) -> list[Any]:
-        """Those that all three operators start with."""
+        """Those that all three operators start with. The last is DeepLIFT's."""
         count = self.input_count
-        return [self.network._table, tensors[:count], tensors[count:], wanted, flags]
+        return [self.network._table, tensors[:count], tensors[count:], wanted, flags, 0]
 
     def _add_goals(self, key: tuple[bool, ...], tensors: list[Tensor], flags: int) -> Goals:
         is_autocast, *wanted = key
@@ -87,7 +87,9 @@ class _Network(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
         """The last argument holds all but the tensors, out of autograd's sight."""
         *tensors, (graph, goals, flags, buffers, norm_settings) = arguments
-        results = _forward(*graph.arguments(tensors, goals.wanted, flags), buffers, norm_settings)
+        results = run_forward(
+            *graph.arguments(tensors, goals.wanted, flags), buffers, norm_settings
+        )
         if not results:
             raise MisfitError
         outputs, blocks = results[: len(graph.outputs)], results[len(graph.outputs) :]
@@ -120,7 +122,7 @@ class _Network(torch.autograd.Function):
             graph.is_differentiated_twice |= torch.is_grad_enabled()
             found = stock_gradients(graph.nodes, graph.outputs, tensors, dys, wanted)
         else:
-            found = _kernel_gradients(
+            found = run_backward(
                 *graph.arguments(tensors, goals.wanted, flags),
                 *(saved[len(goals.saved) :], given, [dy is not None for dy in dys], wanted),
             )
@@ -151,7 +153,7 @@ def _will_run(node: Any) -> bool:
         return True
 
 
-def _kernel_gradients(*arguments: Any) -> list[Tensor]:
+def run_backward(*arguments: Any) -> list[Tensor]:
     is_traced = is_dynamo_compiling() or torch._C._len_torch_dispatch_stack()  # Compiled autograd.
     try:
         return (torch.ops.atrous._train_backward.default if is_traced else _backward)(*arguments)

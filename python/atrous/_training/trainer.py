@@ -151,7 +151,7 @@ class Trainer:
         """Checks all pieces before the first one updates a norm."""
         shaped = [p.direction if type(p) is WeightNorm else p for p in parameters]
         goals = [False] * (len(inputs) + len(shaped))
-        return bool(list_kept(self._network._table, inputs, shaped, goals, flags))
+        return bool(list_kept(self._network._table, inputs, shaped, goals, flags, 0))
 
     def _protect(self, number: int, x: Tensor) -> Tensor:
         """A copy, where stock PyTorch would let the caller change x before the backward pass."""

@@ -160,4 +160,57 @@ struct ActivationGradient {
   }
 };
 
+/// DeepLIFT's rescale rule for activation(norm(x)), plus an optional addend: the derivative is the
+/// slope between a reference and its sample. The extent has the batch of the references, which the
+/// samples follow in x.
+struct Rescale {
+  /// Below this distance, the sample's own derivative stands for the slope.
+  static constexpr float least_distance = 1e-6F;
+  /// Below this one, the derivative midway is nearer to it than a rounded quotient.
+  static constexpr float close_distance = 2e-3F;
+
+  Extent extent{};
+  int64_t references = 1;
+  Nonlinearity function{};
+  Signal x{};
+  const ChannelNorm* norm = nullptr;
+  Signal dy{};
+  Signal addend{};
+  MutableSignal dx{};
+
+  template <class Lanes>
+  ATROUS_INLINE void run(Place place) const {
+    const auto with_definition = function.of_channel<Lanes>(place.channel);
+    const ChannelNorm own = norm == nullptr ? ChannelNorm{0, 1, 0, 1} : norm[place.channel];
+    const auto normalized = [&](auto value) { return (value - own.mean) * own.scale + own.shift; };
+    const int64_t sample = extent.batch + place.sample / references;
+    for_each_span<Lanes>(extent, place, [&](auto span) {
+      const auto of_reference = span.read(x);
+      const auto of_sample = Span<Lanes>{extent, sample, span.channel, span.first}.read(x);
+      const auto gradients = span.read(dy);
+      auto totals = span.read(addend);
+      with_definition([&](auto definition) {
+        for_each_in_pack([&](int i) {
+          totals.at[i] += own.scale * multiply(definition, normalized(of_sample.at[i]),
+                                               normalized(of_reference.at[i]), gradients.at[i]);
+        });
+      });
+      span.write(dx, totals);
+    });
+  }
+
+ private:
+  template <class Definition, class Values>
+  ATROUS_INLINE static Values multiply(Definition definition, Values sample, Values reference,
+                                       Values dy) {
+    const Values step = sample - reference;
+    const Values distance = step < 0 ? -step : step;
+    const Values point = distance < least_distance ? sample : reference + step / 2;
+    // Every kink is at zero.
+    const Values limit = sample * reference > 0 ? Values{} + close_distance : least_distance;
+    const Values quotient = (definition.value(sample) - definition.value(reference)) / step;
+    return distance < limit ? definition.gradient(point, dy) : quotient * dy;
+  }
+};
+
 }  // namespace atrous::training
