@@ -25,12 +25,12 @@ std::vector<int64_t> measure(const Program& program, std::span<const int64_t> in
 
 }  // namespace
 
-Ranges::Ranges(const Program& program, std::span<const int64_t> input_lengths)
+Ranges::Ranges(const Program& program, std::span<const int64_t> input_lengths, double whole_share)
     : lengths_(measure(program, input_lengths)), needed_(lengths_.size()) {
   for (const View& output : program.outputs) need(output.tensor, extent(output));
   for (auto it = program.operations.rbegin(); it != program.operations.rend(); ++it) {
     if (it->layer) {
-      push_back_through(program.layers[*it->layer], *it);
+      push_back_through(program.layers[*it->layer], *it, whole_share);
     } else {
       push_back_through_pass(*it);
     }
@@ -51,12 +51,14 @@ void Ranges::push_back_through_pass(const Operation& operation) {
   });
 }
 
-void Ranges::push_back_through(const Layer& layer, const Operation& operation) {
-  // The kernels need some input, so outputs that see only padding extend to one that sees more.
+void Ranges::push_back_through(const Layer& layer, const Operation& operation, double whole_share) {
   const Range x = extent(operation.x);
   Range& outputs = needed_[operation.result];
-  if (layer.norm == Norm::batch)
-    outputs = extent({operation.result});  // It measures what it reads.
+  const Range all = extent({operation.result});
+  const double share = static_cast<double>(outputs.size()) / static_cast<double>(all.size());
+  // A norm with batch statistics measures what its layer reads.
+  if (layer.norm == Norm::batch || (operation.addend && share > whole_share)) outputs = all;
+  // The kernels need some input, so outputs that see only padding extend to one that sees more.
   outputs.first = std::min(outputs.first, x.size() - 1 + layer.pad_left);
   outputs.end = std::max(outputs.end, layer.pad_left - span_of(layer) + 1);
 

@@ -39,8 +39,9 @@ constexpr Range window_of(const Layer& layer, Range outputs) {
 class Ranges {
  public:
   Ranges() = default;
-  /// Throws if the lengths do not fit the graph.
-  Ranges(const Program& program, std::span<const int64_t> input_lengths);
+  /// Throws if the lengths do not fit the graph. A layer with a residual runs whole if more than
+  /// `whole_share` of it is needed.
+  Ranges(const Program& program, std::span<const int64_t> input_lengths, double whole_share = 1);
   /// For a part of a call. `held` may be empty, if it is the same as `needed`.
   Ranges(std::vector<int64_t> lengths, std::vector<Range> needed, std::vector<Range> held = {})
       : lengths_(std::move(lengths)), needed_(std::move(needed)), held_(std::move(held)) {}
@@ -64,7 +65,7 @@ class Ranges {
 
  private:
   void need(int tensor, Range range) { needed_[tensor] = hull(needed_[tensor], range); }
-  void push_back_through(const Layer& layer, const Operation& operation);
+  void push_back_through(const Layer& layer, const Operation& operation, double whole_share);
   void push_back_through_pass(const Operation& operation);
 
   std::vector<int64_t> lengths_;

@@ -161,6 +161,7 @@ void run_backward(Run& run, const GradientArgs& gradients) {
       for (const std::size_t input : first_reads[i]) {
         backward.gradients.offer(all_of_input(input), gradients.inputs[input]);
       }
+      operation.for_each_operand([&](View view) { remake(run, view); });
       differentiate(backward, operation);
       backward.mark_written(operation);
     }

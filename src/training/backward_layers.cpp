@@ -133,11 +133,6 @@ void differentiate_layer(Backward& backward, const Operation& operation) {
   dy = through_signs(run, extent, std::move(dy), layer.mid, notes.mid_signs);
   if (notes.mid_input) dy = rescale_mid(run, operation, dy);
 
-  const Operation* const remaker = run.plan.storage[operation.x.tensor].remaker;
-  if (remaker != nullptr && !run.is_in_workspace(operation.x.tensor)) {
-    run.house(*remaker);
-    run.move(*remaker);
-  }
   const Range read = run.plan.read_by_layer(operation);
   ConvGradientArgs args{.dy = dy.signal,
                         .x = run.signal(operation.x, read.first),

@@ -61,14 +61,14 @@ void run_layer(Run& run, const Operation& operation) {
 }
 
 /// Works out the table of a norm whose statistics serve whole channels.
-void prepare_norm(Run& run, const Operation& operation, ChannelNorm* table) {
+void prepare_norm(Run& run, const Operation& operation) {
   const graph::Step& step = step_of(operation);
   const int weights = step.weights.value_or(0);
   const int64_t channels = operation.x.channels;
   PrepareNorm job{.items = channels,
                   .weights = run.args.network.weights[weights],
                   .eps = step.settings.statistics == Statistics::none ? 0 : step.settings.eps,
-                  .table = table};
+                  .table = run.note<ChannelNorm>(run.plan.notes[operation.result].table)};
   if (step.settings.statistics != Statistics::batch) return run.launch(job);
 
   const Problem problem{.batch = run.plan.shape.batch,
@@ -99,10 +99,10 @@ void run_step(Run& run, const Operation& operation) {
   const Extent extent = run.plan.extent_of(operation);
   const Signal x = run.operand_of(operation, operation.x);
   if (notes.table) {
-    auto* const table = run.note<ChannelNorm>(notes.table);
-    prepare_norm(run, operation, table);
-    return run.launch(
-        Rectify{.extent = extent, .x = x, .norm = table, .result = run.result_of(operation)});
+    return run.launch(Rectify{.extent = extent,
+                              .x = x,
+                              .norm = run.note<ChannelNorm>(notes.table),
+                              .result = run.result_of(operation)});
   }
   if (notes.mid_signs) {
     return run.launch(Rectify{.extent = extent,
@@ -124,6 +124,17 @@ void run_step(Run& run, const Operation& operation) {
 
 pass::Values all_of_x(const Run& run, const Operation& operation) {
   return run.values(run.signal(operation.x), operation.x.channels, run.plan.length_of(operation.x));
+}
+
+/// A pad, a spread or a merge.
+void run_move(Run& run, const Operation& operation) {
+  const auto& end = end_of<Pass::Map>(operation);
+  const Extent extent = run.plan.extent_of(operation);
+  pass::Map map{all_of_x(run, operation), end.merge, end.spread, run.result_of(operation)};
+  if (end.merges()) map.values = run.values(map.values.x, extent.channels, extent.length);
+  if (end.rest) map.merge.rest = run.signal(*end.rest);
+  map.spread.length = extent.length;
+  run.launch(map);
 }
 
 void run_filter(Run& run, const Operation& operation) {
@@ -160,11 +171,9 @@ void run_softmax(Run& run, const Operation& operation) {
   run.launch(0, [&](const Context& context) { run.passes.softmax(softmax, context); });
 }
 
-void run_operation(Run& run, const Operation& operation) {
-  const Kind kind = kind_of(operation);
-  if (kind == Kind::measure) return run_measure(run, operation);
+void make_result(Run& run, const Operation& operation) {
   run.house(operation);
-  switch (kind) {
+  switch (kind_of(operation)) {
     case Kind::layer:
       return run_layer(run, operation);
     case Kind::filter:
@@ -174,7 +183,7 @@ void run_operation(Run& run, const Operation& operation) {
     case Kind::pad:
     case Kind::spread:
     case Kind::merge:
-      return run.move(operation);
+      return run_move(run, operation);
     default:
       return run_step(run, operation);
   }
@@ -194,11 +203,25 @@ void copy_outputs(Run& run) {
 
 }  // namespace
 
+void remake(Run& run, View view) {
+  const Operation* const remaker = run.plan.storage[view.tensor].remaker;
+  if (remaker == nullptr || run.is_in_workspace(view.tensor)) return;
+  remake(run, remaker->x);
+  make_result(run, *remaker);
+}
+
 void run_forward(Run& run) {
   derive_weights(run);
   for (int i = 0; i < std::ssize(run.program.operations); ++i) {
     const Operation& operation = run.program.operations[i];
-    run_operation(run, operation);
+    const Kind kind = kind_of(operation);
+    if (kind == Kind::normalize && run.plan.notes[operation.result].table)
+      prepare_norm(run, operation);
+    if (kind == Kind::measure) {
+      run_measure(run, operation);
+    } else {
+      make_result(run, operation);
+    }
     operation.for_each_operand([&](View view) {
       if (run.program.last_readers[view.tensor] == i) run.release(view.tensor);
     });

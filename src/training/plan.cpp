@@ -18,6 +18,13 @@ using Home = Storage::Home;
 /// Far more than any memory, and far from overflow.
 constexpr double max_elements = 0x1p52;
 
+/// A residual's gradient is the layer kernel's addend only if it covers the same positions as dx.
+/// Otherwise it takes a pass, which a small saving of positions does not make up for.
+constexpr double whole_share = 0.75;
+
+/// The backward pass holds about this many gradients at once.
+constexpr std::size_t live_gradients = 3;
+
 void check(const Plan& plan) {
   const Program& program = *plan.program;
   if (plan.goals.inputs.size() != program.inputs.size() ||
@@ -175,6 +182,39 @@ void remake_phases(Plan& plan) {
   }
 }
 
+/// What the backward pass takes from its start, where stock PyTorch takes it as it frees the rest.
+std::size_t overhead_bytes(const Plan& plan) {
+  std::size_t largest = 0;
+  std::size_t weights = plan.saved_bytes.front();
+  for (const Operation& operation : plan.program->operations) {
+    largest = std::max(largest, bytes_of(plan.extent_of(operation)));
+    if (!operation.layer) continue;
+    const Layer& layer = plan.program->layer_of(operation);
+    weights += layer.in_channels * layer.out_channels * layer.kernel_size * sizeof(float);
+  }
+  return live_gradients * largest + weights;
+}
+
+/// Gives up the results of a few steps whose operands are kept anyway, to make up for the overhead.
+/// Each costs a trip through memory.
+void remake_steps(Plan& plan) {
+  const std::size_t overhead = overhead_bytes(plan);
+  std::size_t freed = 0;
+  for (const Operation& operation : plan.program->operations) {
+    Storage& result = plan.storage[operation.result];
+    const Kind kind = kind_of(operation);
+    const bool is_cheap =
+        kind == Kind::normalize || kind == Kind::pad ||
+        (kind == Kind::activate && !keeps_output(step_of(operation).settings.activation));
+    if (freed >= overhead) return;
+    if (is_cheap && result.is_kept && result.home == Home::workspace &&
+        plan.storage[operation.x.tensor].is_kept) {
+      result = {.remaker = &operation};
+      freed += bytes_of(plan.extent_of(operation));
+    }
+  }
+}
+
 /// A result goes straight to an output that is all that is needed of it.
 void house_inputs_and_outputs(Plan& plan) {
   const Program& program = *plan.program;
@@ -198,7 +238,7 @@ Plan::Plan(std::shared_ptr<const Program> shared_program, NetworkShape network_s
       shape(std::move(network_shape)),
       goals(std::move(training_goals)),
       backend(selected_backend(context)),
-      ranges(*program, shape.lengths),
+      ranges(*program, shape.lengths, whole_share),
       storage(program->channels.size()),
       notes(storage.size()),
       saved_bytes{graph::derived_bytes(*program, shape.type)} {
@@ -208,6 +248,7 @@ Plan::Plan(std::shared_ptr<const Program> shared_program, NetworkShape network_s
   Keeper keeper(*this);
   for (const Operation& operation : program->operations) keeper.keep_for(operation);
   remake_phases(*this);
+  if (!rescales()) remake_steps(*this);
   for (const Operation& operation : program->operations) {
     Storage& result = storage[operation.result];
     // Whether a cropped output is all that is computed depends on the shape. What is kept must not.

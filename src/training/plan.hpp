@@ -16,7 +16,7 @@ struct Storage {
   Home home = Home::workspace;
   std::size_t index = 0;  ///< Of the input, the output or the saved block.
   bool is_kept = false;   ///< The backward pass reads it.
-  /// Both passes make it, since its operand takes less room or is kept anyway.
+  /// The backward pass makes it again from this operation's operand, which may be remade too.
   const Operation* remaker = nullptr;
 };
 

@@ -99,16 +99,4 @@ void Run::launch(const pass::Filter& filter) {
   if (mode_ == Mode::real) passes.filter(filter, context);
 }
 
-void Run::move(const Operation& operation) {
-  const auto& end = end_of<graph::Pass::Map>(operation);
-  const Extent extent = plan.extent_of(operation);
-  const Signal x = signal(operation.x);
-  pass::Map map{end.merges() ? values(x, extent.channels, extent.length)
-                             : values(x, operation.x.channels, plan.length_of(operation.x)),
-                end.merge, end.spread, result_of(operation)};
-  map.spread.length = extent.length;
-  if (end.rest) map.merge.rest = signal(*end.rest);
-  launch(map);
-}
-
 }  // namespace atrous::training

@@ -73,9 +73,6 @@ class Run {
   void launch(const pass::Map& map);
   void launch(const pass::Filter& filter);
 
-  /// Runs a pad, a spread or a merge.
-  void move(const Operation& operation);
-
   const Plan& plan;
   const Program& program;
   const TrainingArgs& args;
@@ -106,6 +103,8 @@ constexpr bool has_any(const LayerGradients& gradients) {
 }
 
 void run_forward(Run& run);
+/// Makes a tensor again if the plan says so, and it is not there yet.
+void remake(Run& run, View view);
 void run_backward(Run& run, const GradientArgs& gradients);
 
 }  // namespace atrous::training

@@ -29,9 +29,7 @@ class TrainingModel(StepModel):
             weights["beta"] = torch.rand(width) - 0.5
 
         def norm(t, own):
-            # PyTorch's backward pass goes wrong on some strides of a single position.
-            affine = own.get("gamma"), own.get("beta")
-            t = t.clone(memory_format=torch.contiguous_format)
+            affine = own.get("gamma", t.new_ones(width)), own.get("beta", t.new_zeros(width))
             return functional.batch_norm(t, None, None, *affine, True, eps=EPS)
 
         self.batch_norms += 1

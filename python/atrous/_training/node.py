@@ -10,7 +10,7 @@ from torch.compiler import is_dynamo_compiling
 from atrous import _native
 from atrous._autograd import needs_stock_gradients
 from atrous._native import AUTOCAST
-from atrous._network import Entry
+from atrous._network import GROUP, POSITION, Entry
 from atrous._training.nodes import Node, find_ancestors, write_nodes
 from atrous._training.replay import stock_gradients
 
@@ -18,7 +18,7 @@ list_kept: Callable[..., list[int]] = _native._kernel("_training_keeps")
 run_forward: Callable[..., list[Tensor]] = _native._kernel("_train_forward")
 _backward: Callable[..., list[Tensor]] = _native._kernel("_train_backward")
 
-# What stock PyTorch saves too. It lets the others change, and the kernels read none of them.
+# What the kernels' backward pass may read. Stock PyTorch, too, lets the others change.
 _SAVED_PARAMETERS = ("filters", "weight", "snake_beta", "gamma")
 
 
@@ -45,7 +45,9 @@ class Subgraph:
         self.is_differentiated_twice = False
         owners = [(number, "input") for number in range(self.input_count)]
         owners += [(i, name) for i, node in enumerate(nodes) for name in node.parameter_names()]
-        self._names = [name for _, name in owners]
+        # The backward pass may repeat a norm that keeps no table of its terms.
+        repeated = {i for i, node in enumerate(nodes) if node.statistics() in (GROUP, POSITION)}
+        self._names = ["gamma" if i in repeated else name for i, name in owners]
         ancestors = find_ancestors(nodes)
         # For each output, whether it depends on each tensor.
         self.reach = [[bool(ancestors[y] >> owner & 1) for owner, _ in owners] for y in outputs]
