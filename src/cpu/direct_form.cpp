@@ -18,9 +18,11 @@ constexpr int64_t max_column_floats = 5120;  // What a register tile reads of a 
 
 Tiling choose_tiles(const ConvJob& job) {
   constexpr int64_t wanted_tasks = 64;
+  constexpr int64_t shared_length = 64;
   const int64_t outputs = job.shape.out_channels * job.shape.out_phases();
   // Each tile reads all weights anew, and a wide layer has blocks to share among threads.
-  const int64_t smallest = outputs > max_block_channels ? 384 : 192;
+  const bool is_wide = outputs > max_block_channels && job.shape.out_length > shared_length;
+  const int64_t smallest = is_wide ? 384 : 192;
   constexpr int64_t largest = 768;
   const ConvShape& shape = job.shape;
   const Partition blocks(outputs, max_block_channels);
@@ -30,14 +32,17 @@ Tiling choose_tiles(const ConvJob& job) {
   const int64_t multiple = job.micro.conv_tile_positions;
   return {shape.batch,
           shape.out_length,
-          {.tile_size = size, .shared_length = 64, .position_multiple = multiple}};
+          {.tile_size = size, .shared_length = shared_length, .position_multiple = multiple}};
 }
 
 /// Each block stages the input anew, so they are small only where tasks would be too few.
 Partition choose_blocks(const ConvJob& job, const Tiling& tiles) {
-  constexpr int64_t wanted_tasks = 4;
+  constexpr int64_t wanted_tasks = 8;
   const int64_t phases = job.shape.out_phases();
-  const int64_t smallest = job.input.kernel_size < 3 ? 64 : 32;
+  const int64_t worthwhile =
+      (job.input.kernel_size < 3 ? 64 : 32) * (DirectForm::multiplies_pairs(job) ? 2 : 1);
+  // Rows that share a tile are staged one by one, for each tap.
+  const int64_t smallest = tiles.largest().samples.size > 1 ? max_block_channels : worthwhile;
   const int64_t for_threads =
       ceil_div(job.shape.out_channels * phases * tiles.count(), wanted_tasks);
   const int64_t for_cache = 2 * max_block_sums / tiles.largest().size();
