@@ -17,6 +17,7 @@ RESULTS = {
     "pads and crops": lambda m, x: F.pad(m.down(x), (1, 2), "replicate")[..., 1:-1],
     "axes": lambda m, x: m.down(x).mT.unsqueeze(-2)[None, ..., None].permute(5, 4, 3, 2, 1, 0),
     "pieces": lambda m, x: F.glu(m.down(x).chunk(4, 1)[-1], 1) * m.down(x)[:, -1:],
+    "slices": lambda m, x: m.down(x)[:1, ::2, 1:3],
     "means": lambda m, x: m.down(x).mean((0, 2), keepdim=True),
     "recurrent": lambda m, x: m.lstm(h := m.down(x).permute(2, 0, 1))[0] + h,
     "filter": lambda m, x: F.conv1d(x, m.taps.expand(x.size(1), -1, -1), groups=x.size(1)),
@@ -113,3 +114,13 @@ def test_a_buffer_that_the_forward_changes(forward):
         model.train()
     for _ in range(3):
         twins.check(signal())
+
+
+def test_a_table_of_positions_is_an_input_of_the_network():
+    def forward(m, x):
+        return m.conv(m.conv(x) + m.table[..., : x.shape[-1]])
+
+    twins = Twins(build(forward, conv=conv(), table=nn.Parameter(signal(40, batch=1))))
+    for x in (signal(31), signal(9)):
+        twins.check(x)
+        assert twins.calls(x) == (1, [])

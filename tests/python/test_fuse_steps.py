@@ -175,6 +175,8 @@ def test_one_network_takes_it(name, device):
     for x in (signal(32), signal(7, batch=1)):
         twins.check(3 * x.to(device))
     on_parameters = ON_PARAMETERS.get(name, ["_normalize_weights"] * (name == "weight norm"))
+    if name == "Linear" and device.type == "cuda":  # PyTorch keeps it without TF32.
+        return
     assert twins.calls(x.to(device)) == (1, on_parameters), twins.report()
     assert_same(twins.stock.train(), twins.fused.train(), x.to(device))
     assert "layers in one call" in twins.report()
@@ -392,7 +394,7 @@ def test_pytorch_adds_a_transposed_operand():
 
 
 @pytest.mark.parametrize("is_channels_last", [False, True])
-def test_a_stack_of_linear_layers_between_transposes(is_channels_last, device, monkeypatch):
+def test_a_stack_of_linear_layers_between_transposes(is_channels_last, device):
     def forward(m, x):
         x = m.norm(m.stem(x).mT).mT if is_channels_last else m.stem(x)
         for _ in range(2):
@@ -400,15 +402,17 @@ def test_a_stack_of_linear_layers_between_transposes(is_channels_last, device, m
             x = x + (m.flat * branch).transpose(1, 2)
         return x
 
-    # By default a GPU's convolutions use TF32, and its linear layers don't.
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
     layers = {"stem": conv(1), "filter": depthwise(3, padding=1), "norm": nn.LayerNorm(WIDTH)}
     layers |= {"widen": nn.Linear(WIDTH, 16), "narrow": nn.Linear(16, WIDTH)}
     twins = Twins(unsettle(build(forward, flat=per_channel(WIDTH), **layers)).to(device))
     x = signal().to(device)
     twins.check(x)
+    assert ("linear" in twins.calls(x)[1]) == (device.type == "cuda")  # Which has TF32 off.
+    with torch.autocast(device.type, torch.bfloat16):
+        twins.check(x)
+    twins, x = Twins(twins.stock.bfloat16()), x.bfloat16()
+    twins.check(x)
     assert twins.calls(x) == (1, [])
-    assert "3 layers in one call" in twins.report()
 
 
 def gate(first, second, channels):

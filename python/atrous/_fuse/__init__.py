@@ -6,7 +6,7 @@ in that graph, and `codegen` writes a function that runs them as `steps`. These 
 fast tier. A forward that can't be captured runs `as_written`, and its children try in turn.
 
 `regions` finds longer runs of `operations` and `compounds`. A program tries each as one of the
-`networks`, which `translation` builds once it has seen the real tensors, before it falls back on
+`networks`, whose `plans` come from a `translation` for the real tensors, before it falls back on
 the blocks. `whole` makes one network of a model, for `freeze`.
 """
 

@@ -1,25 +1,25 @@
 """Runs a stretch of a forward as one network, if the real tensors let it."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, is_grad_enabled, nn
 from torch._C import _any_requires_grad, _len_torch_dispatch_stack
 from torch.compiler import is_compiling
 
-from atrous import _backends, _network
+from atrous import _backends
 from atrous._backends import KERNEL_TYPES, STOCK, tensor_reason
 from atrous._block import autocast_type
-from atrous._fuse.graph import Kind, Node, Obstacle
+from atrous._fuse.graph import Node, Obstacle
 from atrous._fuse.matching import may_change
-from atrous._fuse.signals import Extent, Layout, Lengths, Signal
+from atrous._fuse.plans import NetworkCall, Plan, as_input, finish, shapes_of
+from atrous._fuse.signals import Layout, Signal
 from atrous._fuse.steps import Site
-from atrous._fuse.stretch import Operand, Stretch, batch_of, describe
-from atrous._fuse.translation import NormSettings, Setting, Transform, Translation
+from atrous._fuse.stretch import Operand, Setting, Stretch, batch_of, describe, norm_settings
+from atrous._fuse.translation import Translation
 from atrous._interception import REAL_TYPES
-from atrous._journal import Entry, journal
+from atrous._journal import journal
 from atrous._native import (
     AUTOCAST,
     RUNNING_STATISTICS,
@@ -32,34 +32,12 @@ from atrous._sync_norm import shares_statistics
 from atrous._training import Trainer, WeightNorm, may_train
 from atrous._training.weight_norm import evaluate
 
-# Restoring a cropped output's margins is a pass over it, so it must be small beside its input.
-_NARROW = 4
 _MOST_PLANS = 64  # Paddings that depend on the length need one for each value.
 _UNKNOWN = object()
 _SIGNAL_TYPES = frozenset((Tensor, nn.Parameter))
 
 # Gives what `NetworkStep.run` returns if a network can't take the given nodes.
 Divide = Callable[[dict[Node, Obstacle]], Any]
-
-
-@dataclass(slots=True)
-class Plan:
-    network: _network.Network
-    dtype: torch.dtype
-    inputs: list[int] | None  # Among the signals. None if it takes them all as they are.
-    places: list[int]  # Of its parameters, among the values.
-    transforms: list[tuple[int, Transform]]  # For some of its parameters.
-    gains: list[tuple[int, int]]  # For those under weight norm, the gain's place.
-    margins: dict[int, tuple[int, int]]  # Those that the network leaves out, by output.
-    layouts: list[tuple[int, Signal]]  # The outputs that the forward doesn't see as rows.
-    allows_tf32: bool
-    shapes: list[Any]  # Of the values that it was built for. Only the kernels check them.
-    lengths: Lengths
-    layers: list[tuple[Extent, int]]
-    convolution_of_layer: list[int]
-    # The signals and outputs that stock PyTorch lets change, though training reads them.
-    fickle: tuple[list[int], list[int]]
-    trainer: Trainer | None = None
 
 
 class NetworkStep:
@@ -104,7 +82,7 @@ class NetworkStep:
         narrow = None if usual else autocast_type(signals[0])
         try:
             factors = [(x.shape, x.dtype) for x in parameters[: self._stretch.factor_count]]
-            tf32 = _tf32_settings() if self._stretch.matrices else None
+            tf32 = self._stretch.has_linear_layers and _all_may_use_tf32()
             key = describe(signals), sizes, tuple(settings), narrow, tf32, *factors
         except (RuntimeError, AttributeError):  # Such as for a nested tensor, or None.
             return None
@@ -115,7 +93,7 @@ class NetworkStep:
         outputs = self._run(
             plan, signals, values, narrow is not None, batch_norms if trains else None
         )
-        if outputs is None and plan.shapes != _shapes(values):
+        if outputs is None and plan.shapes != shapes_of(values):
             self._plans.pop(key, None)
             return self.run(signals, parameters, sizes, norms, usual)
         return outputs
@@ -133,13 +111,13 @@ class NetworkStep:
         inputs = signals = _with_copies(signals, plan.fickle[0]) if protects else signals
         if plan.inputs is not None:
             batch = batch_of(signals)
-            inputs = [_as_input(signals[index], plan.dtype, batch) for index in plan.inputs]
+            inputs = [as_input(signals[index], plan.dtype, batch) for index in plan.inputs]
         parameters = [values[place] for place in plan.places]
         for index, transform in plan.transforms:
             parameters[index] = transform(parameters[index])
         for index, place in plan.gains:
             parameters[index] = WeightNorm(values[place], parameters[index])
-        flags = _backends.forced | plan.allows_tf32 * tf32_flag(inputs[0]) | is_autocast * AUTOCAST
+        flags = _backends.forced | tf32_flag(inputs[0]) | is_autocast * AUTOCAST
         try:
             if batch_norms is not None:
                 outputs = self._trainer(plan).run(inputs, parameters, batch_norms, flags)
@@ -179,58 +157,18 @@ class NetworkStep:
             norms = [norm_settings(*fields) for fields in settings]
             dtype, is_autocast = narrow or main.dtype, narrow is not None
             setting = Setting(operands, values, sizes, norms, dtype, main.device, is_autocast)
-            allows_tf32 = True
-            if tf32 is not None and dtype is torch.float32 and main.is_cuda and tf32[0] != tf32[1]:
-                # A network has one precision. It is exact if that speeds most of its work up.
-                allows_tf32 = tf32[1] or not self._stretch.is_mostly_linear(values)
-                setting = setting._replace(takes_linear_layers=not allows_tf32)
+            if dtype is torch.float32 and main.is_cuda and not tf32:
+                setting = setting._replace(takes_linear_layers=False)
             translation = Translation(self._stretch, setting)
             translation.run()
             if translation.refused:
                 plan = self._divide(translation.refused)
             else:
-                plan = self._finish(translation, setting, allows_tf32)
+                plan = finish(self._stretch, translation, setting)
         if len(self._plans) >= _MOST_PLANS:
             self._plans = {}
         self._plans[key] = plan
         return plan
-
-    def _finish(self, translation: Translation, setting: Setting, allows_tf32: bool) -> Plan:
-        outputs = self._stretch.outputs
-        results = [translation.results[y] for y in outputs]
-        ends = translation.output_numbers(results)
-        margins = {i: sides for i, y in enumerate(outputs) if (sides := _margins(y, translation))}
-        for index, sides in margins.items():
-            ends[index] = translation.graph.crop(ends[index], *sides)
-        are_ready = translation.inputs == list(range(len(setting.signals))) and all(
-            operand.has_batch and operand.dtype is setting.dtype for operand in setting.signals
-        )
-        places, gains = [place for place, _ in translation.picks], self._stretch.gains
-        return Plan(
-            translation.graph.finish(ends),
-            setting.dtype,
-            None if are_ready else translation.inputs,
-            places,
-            [(i, transform) for i, (_, transform) in enumerate(translation.picks) if transform],
-            [(index, gains[place]) for index, place in enumerate(places) if place in gains],
-            margins,
-            [
-                (i, y)
-                for i, y in enumerate(results)
-                if y.is_transposed or y.layout is not Layout.ROWS
-            ],
-            allows_tf32,
-            _shapes(setting.values),
-            translation.lengths,
-            translation.layers,
-            translation.convolution_of_layer,
-            (_fickle(self._stretch.signals, translation), _fickle(outputs, translation)),
-        )
-
-
-def norm_settings(eps: float, has_gamma: bool, has_beta: bool, mode: int) -> NormSettings:
-    statistics = _network.RUNNING if mode == RUNNING_STATISTICS else _network.BATCH
-    return NormSettings(_network.Norm(eps, has_gamma, has_beta), statistics)
 
 
 def _statistics_are_constants(of_norms: list[Any]) -> bool:
@@ -242,77 +180,15 @@ def _steady(tensors: list[Node]) -> list[int]:
     return [index for index, tensor in enumerate(tensors) if not may_change(tensor)]
 
 
-def _fickle(tensors: list[Node], translation: Translation) -> list[int]:
-    read = translation.read_in_place_of_others
-    return [
-        i for i, x in enumerate(tensors) if translation.results[x].number in read and may_change(x)
-    ]
-
-
 def _with_copies(tensors: Sequence[Tensor], indices: list[int]) -> list[Tensor]:
     return [x.clone() if index in indices else x for index, x in enumerate(tensors)]
 
 
-def _tf32_settings() -> tuple[bool, bool]:
-    """Whether a GPU's convolutions may use it, and whether its linear layers may."""
-    return cudnn_uses_tf32(), torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+def _all_may_use_tf32() -> bool:
+    """Both a GPU's convolutions and its linear layers."""
+    return cudnn_uses_tf32() and torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
 
 
 def _laid_out(output: Tensor, y: Signal) -> Tensor:
     turned = output.mT.contiguous() if y.layout is Layout.CHANNELS_LAST else output.mT
     return turned if y.is_transposed else turned.mT
-
-
-def _shapes(values: Sequence[Tensor | None]) -> list[torch.Size | None]:
-    return [None if value is None else value.shape for value in values]
-
-
-def _as_input(x: Tensor, dtype: torch.dtype, batch: int) -> Tensor:
-    x = x if x.dtype is dtype else x.to(dtype)
-    is_whole = x.dim() == 3 and x.shape[0] == batch
-    return x if is_whole else x.expand(batch, *(1, 1, *x.shape)[-2:])
-
-
-def _margins(y: Node, translation: Translation) -> tuple[int, int] | None:
-    """Positions that nothing reads. They still have to exist, since the caller gets a view."""
-    if (
-        translation.results[y].is_transposed
-        or len(y.users) != 1
-        or y.users[0].kind is not Kind.TRIM
-        or not any(y.users[0].detail)
-    ):
-        return None
-    widest = max(x.channels for x in translation.results.values() if not isinstance(x, list))
-    sides: tuple[int, int] = y.users[0].detail
-    return sides if _NARROW * translation.results[y].channels <= widest else None
-
-
-class NetworkCall(NamedTuple):
-    """A journal's note of a whole network, which is worked out only if `explain` asks."""
-
-    sites: list[Site]
-    plan: Plan
-    shapes: list[torch.Size]  # Of the signals.
-    device: torch.device
-    flags: int
-    trains: bool
-
-    def _inputs(self) -> list[Tensor]:
-        blank = torch.empty((), dtype=self.plan.dtype, device=self.device)
-        signals = [blank.expand(shape) for shape in self.shapes]
-        indices = range(len(signals)) if self.plan.inputs is None else self.plan.inputs
-        return [_as_input(signals[index], blank.dtype, batch_of(signals)) for index in indices]
-
-    def entries(self) -> Iterator[Entry]:
-        """One for each layer, with the arithmetic that the model as written would do."""
-        batch, layers = self._inputs()[0].shape[0], self.plan.layers
-        given = [(1, *shape)[-1] for shape in self.shapes]
-        lengths = self.plan.lengths.evaluate([length for length, _ in layers], given)
-        for site, length, (_, each) in zip(self.sites, lengths, layers, strict=True):
-            yield site, batch * length * each, None
-
-    def chains(self) -> list[tuple[int, ...]]:
-        """The layers of each chain, numbered as in `entries`."""
-        stages = None if self.trains else self.plan.network.stages(self._inputs(), self.flags)
-        chains = (stage.layers for stage in stages or () if stage.chained)
-        return [tuple(self.plan.convolution_of_layer[i] for i in layers) for layers in chains]

@@ -96,13 +96,19 @@ def varying_tensors(graph: Graph, sources: Iterable[Node] | None = None) -> set[
     """All that depend on `sources`, by default the tensors that the module doesn't hold."""
     if sources is None:
         used = (tensor for node in graph.nodes for tensor in nodes_in((node.args, node.kwargs)))
-        sources = (tensor for tensor in used if tensor.kind is Kind.INPUT and not tensor.is_state)
+        sources = [tensor for tensor in used if tensor.kind is Kind.INPUT and not tensor.is_state]
+        sources += filter(_is_cut_to_size, graph.nodes)
     varying = set(sources)
     for node in graph.nodes:
         is_tensor = node.kind not in (Kind.WEIGHT, Kind.SIZE)
         if is_tensor and not varying.isdisjoint(nodes_in((node.args, node.kwargs))):
             varying.add(node)
     return varying
+
+
+def _is_cut_to_size(node: Node) -> bool:
+    """As a table of positions is. Its shape changes from call to call, unlike a parameter's."""
+    return node.call.name == "getitem" and any(x.kind is Kind.SIZE for x in node.inputs)
 
 
 class RegionFinder:

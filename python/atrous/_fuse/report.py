@@ -12,7 +12,7 @@ from atrous._fuse.as_written import LAYER_TYPES
 from atrous._fuse.capture import PLACEHOLDER, Args, Kwargs
 from atrous._fuse.graph import Location, Obstacle
 from atrous._fuse.install import checked, why_never_fused
-from atrous._fuse.networks import NetworkCall
+from atrous._fuse.plans import NetworkCall
 from atrous._fuse.programs import Program
 from atrous._fuse.redirect import redirect_of
 from atrous._fuse.steps import Site

@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from atrous import _network
 from atrous._fuse.graph import Kind, Node, nodes_in
 from atrous._fuse.operations import Operation
 from atrous._fuse.steps import has_rows_in_order
+from atrous._native import RUNNING_STATISTICS
+from atrous._network import Norm
 
 
 class Stretch:
@@ -39,15 +42,7 @@ class Stretch:
                 self.passed.append(weight.call.options["g"])
         self.sizes = [node for node in options if node.kind is Kind.SIZE]
         self.norms = [operation.norm for operation in operations if operation.norm is not None]
-        self.matrices, self._filters = (
-            [self.parameters.index(op.options["weight"]) for op in operations if op.name == name]
-            for name in ("linear", "conv")
-        )
-
-    def is_mostly_linear(self, values: Sequence[Tensor]) -> bool:
-        """Whether linear layers have most of its weights."""
-        counts = [sum(values[i].numel() for i in of) for of in (self.matrices, self._filters)]
-        return counts[0] > counts[1]
+        self.has_linear_layers = any(operation.name == "linear" for operation in operations)
 
 
 def _unique(nodes: list[Node]) -> list[Node]:
@@ -63,6 +58,31 @@ class Operand(NamedTuple):
     channels: int
     same_length_as: int | None  # The first signal of its length, or None for one position.
     has_rows: bool  # Whether PyTorch would give a contiguous result for it.
+
+
+class NormSettings(NamedTuple):
+    norm: Norm
+    statistics: int
+
+
+class Setting(NamedTuple):
+    """What one call tells of a stretch's operands."""
+
+    signals: Sequence[Operand]
+    # The stretch's parameters, and then each norm's gamma, beta, mean and variance.
+    values: Sequence[Any]
+    sizes: Sequence[Any]
+    norms: Sequence[NormSettings]
+    dtype: torch.dtype  # The network's.
+    device: torch.device
+    is_autocast: bool = False
+    takes_linear_layers: bool = True
+    is_frozen: bool = False  # Layouts don't matter, and parameters are prepared only once.
+
+
+def norm_settings(eps: float, has_gamma: bool, has_beta: bool, mode: int) -> NormSettings:
+    statistics = _network.RUNNING if mode == RUNNING_STATISTICS else _network.BATCH
+    return NormSettings(Norm(eps, has_gamma, has_beta), statistics)
 
 
 def describe(signals: Sequence[Tensor]) -> tuple[tuple[Any, ...], ...]:

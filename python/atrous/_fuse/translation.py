@@ -6,81 +6,41 @@ operands, means what the graph's node means, and has the type and layout that th
 
 import functools
 import itertools
-import math
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from atrous import _layer, _network
 from atrous._fuse import convolutions
+from atrous._fuse.arithmetic import Arithmetic
+from atrous._fuse.builder import AUTOCAST, SHAPES, Refusal
 from atrous._fuse.graph import Geometry, Node, Obstacle, piece_sizes
 from atrous._fuse.operations import Operation
-from atrous._fuse.signals import ONE_POSITION, Extent, Layout, Lengths, Precision, Signal
-from atrous._fuse.stretch import Operand, Stretch
+from atrous._fuse.signals import Extent, Layout, Precision, Signal
+from atrous._fuse.stretch import NormSettings, Setting, Stretch
 from atrous._layer import IDENTITY, Activation, Layer
 from atrous._network import Norm
 
-_SHAPES = (
-    "A network takes (batch, channel, position) tensors of one floating type. One operand of a "
-    "sum or product may be a mask, or have one value for each channel."
-)
 _AXES = "A network takes this step over the channels of a (batch, channel, position) tensor."
-_AUTOCAST = Obstacle("autocast keeps it in float32", "Convert the model and its input instead.")
 _LAYOUT = Obstacle("its result has the layout of an unusual operand", "Make that contiguous.")
-_TRANSPOSES = Obstacle("PyTorch is faster with a transposed operand", "Make that contiguous.")
 _TF32 = Obstacle(
-    "it would not use TF32 where the convolutions do, or the other way round",
-    "Set torch.backends.cuda.matmul.allow_tf32 like torch.backends.cudnn.allow_tf32.",
+    "PyTorch is faster in float32 without TF32",
+    "Use float16 or bfloat16, or allow TF32 for both convolutions and matrix products.",
 )
 _TRAINS = Obstacle("it uses batch statistics", "Call eval() on the model.")
 
-Transform = Callable[[Tensor], Tensor]
 
-
-class NormSettings(NamedTuple):
-    norm: Norm
-    statistics: int
-
-
-class Setting(NamedTuple):
-    """What one call tells of a stretch's operands."""
-
-    signals: Sequence[Operand]
-    # The stretch's parameters, and then each norm's gamma, beta, mean and variance.
-    values: Sequence[Any]
-    sizes: Sequence[Any]
-    norms: Sequence[NormSettings]
-    dtype: torch.dtype  # The network's.
-    device: torch.device
-    is_autocast: bool = False
-    takes_linear_layers: bool = True
-    is_frozen: bool = False  # Layouts don't matter, and parameters are prepared only once.
-
-
-class Refusal(Exception):
-    """Its arguments are an `Obstacle`'s."""
-
-
-class Translation:
+class Translation(Arithmetic):
     """The method of an operation's name takes its operands and options, and gives its result."""
 
     def __init__(self, stretch: Stretch, setting: Setting) -> None:
-        self.graph, self.lengths = _network.Graph(), Lengths(len(stretch.signals))
-        self.inputs: list[int] = []  # The signal that each of the graph's inputs is.
-        self.picks: list[tuple[int, Transform | None]] = []  # Its parameters, among the values.
+        super().__init__(stretch, setting)
         self.layers: list[tuple[Extent, int]] = []  # Multiply-adds: positions, and of each.
         self.convolution_of_layer: list[int] = []  # A linear layer goes with the one before.
-        self.refused: dict[Node, Obstacle] = {}
-        self.results: dict[Node, Any] = {}
         # A backward pass may read these where stock PyTorch's reads a copy or another result.
         self.read_in_place_of_others: set[int] = set()
-        self._stretch, self._setting = stretch, setting
-        self._places = {node: place for place, node in enumerate(stretch.parameters)}
-        self._copied_for_one_use: set[int] = set()
         self._norms = itertools.count()
-        self._node = Node("", stretch.operations[0].node.kind)
 
     def run(self) -> None:
         """Stops at an operation whose result it can't tell. Other refusals are only listed."""
@@ -96,37 +56,6 @@ class Translation:
             self._node = node
             self._check_output(self.results[node])
 
-    def output_numbers(self, signals: list[Signal]) -> list[int]:
-        """Outputs share no memory with inputs or each other, even if they differ only by + 0."""
-        taken = {self.results[self._stretch.signals[index]].number for index in self.inputs}
-        numbers = []
-        for x in signals:
-            numbers.append(self.graph.scale(x.number, 1) if x.number in taken else x.number)
-            taken.add(x.number)
-        return numbers
-
-    def add_input(self, node: Node, is_transposed: bool = False) -> Signal:
-        index, setting = self._stretch.signals.index(node), self._setting
-        dtype, device, has_batch, channels, same_length_as, has_rows = setting.signals[index]
-        is_wider = setting.is_autocast and dtype is torch.float32
-        is_mask = not (dtype.is_floating_point or dtype.is_complex)
-        has_our_type = dtype is setting.dtype or is_wider or is_mask
-        if has_batch is None or device != setting.device or not has_our_type or channels < 1:
-            raise Refusal("an operand has another shape, type or device", _SHAPES)
-        self.inputs.append(index)
-        signal = self.results[node] = Signal(
-            self.graph.input(channels),
-            channels,
-            ONE_POSITION if same_length_as is None else Extent(same_length_as),
-            is_transposed,
-            Layout.ROWS if has_rows else Layout.UNKNOWN,
-            Precision.CAST if is_wider else Precision.SAME,
-            is_side=is_mask or not has_batch,
-        )
-        if not has_rows and len(node.users) == 1:
-            self._copied_for_one_use.add(signal.number)
-        return signal
-
     def _translate(self, operation: Operation) -> Any:
         first, *others = map(self._operand, operation.operands)
         if operation.name in ("add", "sub", "mul", "div"):
@@ -135,9 +64,9 @@ class Translation:
         if isinstance(first, Signal) and (
             first.is_side or not (first.fill is None or takes_a_fill)
         ):
-            raise Refusal("its input is not a batch of signals", _SHAPES)
+            raise Refusal("its input is not a batch of signals", SHAPES)
         if isinstance(first, Signal) == (operation.name in ("piece", "unpack")):
-            raise Refusal("its input is not a tensor", _SHAPES)
+            raise Refusal("its input is not a tensor", SHAPES)
         first = self._maybe_wider(first) if operation.is_spelled_out else first
         return getattr(self, f"_{operation.name}")(first, *others, **operation.options)
 
@@ -158,49 +87,13 @@ class Translation:
             if operation.is_spelled_out or x.number == result.number:
                 self.read_in_place_of_others.add(x.number)
 
-    def _refuse(self, obstacle: Obstacle) -> None:
-        self.refused.setdefault(self._node, obstacle)
-
     def _check_output(self, y: Signal) -> None:
         if y.fill is not None:
-            self._refuse(Obstacle("its result is a constant", _SHAPES))
+            self._refuse(Obstacle("its result is a constant", SHAPES))
         elif y.precision is not Precision.SAME:
-            self._refuse(_AUTOCAST)
+            self._refuse(AUTOCAST)
         elif y.layout is Layout.UNKNOWN and not self._setting.is_frozen:
             self._refuse(_LAYOUT)
-
-    def _maybe_wider(self, x: Signal) -> Signal:
-        """For a step that autocast might widen, or that would magnify the rounding of a cast."""
-        self._needs_no_cast(x)
-        return x._replace(precision=Precision.UNSURE) if self._setting.is_autocast else x
-
-    def _needs_no_cast(self, x: Signal) -> None:
-        if x.precision is Precision.CAST:
-            self._refuse(_AUTOCAST)
-
-    def _tensor(self, parameter: Node) -> Tensor:
-        tensor = self._setting.values[self._places[parameter]]
-        if not isinstance(tensor, Tensor):
-            raise Refusal("a weight is missing", _SHAPES)
-        return tensor
-
-    def _pick(self, *parameters: Node | None) -> None:
-        self.picks += [(self._places[node], None) for node in parameters if node is not None]
-
-    def _pick_factor(self, x: Signal, factor: Node, *transforms: Transform) -> None:
-        """A parameter that broadcasts to one value for each of the channels of `x`."""
-        tensor, setting = self._tensor(factor), self._setting
-        shape = (1, 1, 1, *tensor.shape)[-3:]
-        count = shape[2 if x.is_transposed else 1]
-        if tensor.dim() > 3 or tensor.numel() != count or count not in (1, x.channels):
-            raise Refusal("its parameter has other than one value for each channel", _SHAPES)
-        is_wider = setting.is_autocast and tensor.dtype is torch.float32
-        if not (tensor.dtype is setting.dtype or is_wider) or tensor.device != setting.device:
-            raise Refusal("its parameter has another type or device", _SHAPES)
-        if count != x.channels:
-            transforms += (functools.partial(_repeat, x.channels),)
-        transform = functools.partial(_in_turn, transforms) if transforms else None
-        self.picks.append((self._places[factor], transform))
 
     def _in_rows(self, x: Signal) -> int:
         if x.is_transposed:
@@ -401,114 +294,6 @@ class Translation:
         groups = 1 if len(axes) == 2 else x.channels
         return self._normalize(x, _network.GROUP, groups, eps, None, None)
 
-    # Arithmetic.
-
-    def _fill(self, x: Signal, value: float) -> Signal:
-        return x._replace(fill=value)
-
-    def _exp(self, x: Signal) -> Signal:
-        if x.fill is None:
-            raise Refusal("its input is not a constant", _SHAPES)
-        return self._maybe_wider(x)._replace(fill=math.exp(x.fill))
-
-    def _neg(self, x: Signal) -> Signal:
-        return self._scale(x, -1.0)
-
-    def _square(self, x: Signal) -> Signal:
-        return self._maybe_wider(x)._replace(number=self.graph.product(x.number, x.number))
-
-    def _cube(self, x: Signal) -> Signal:
-        squared = self._square(x)
-        return squared._replace(number=self.graph.product(squared.number, x.number))
-
-    def _scale(self, x: Signal, factor: float, offset: float = 0.0) -> Signal:
-        if x.fill is not None:
-            return x._replace(fill=x.fill * factor + offset)
-        if factor == 1 and offset == 0:
-            return x
-        self._needs_no_cast(x)
-        return x._replace(number=self.graph.scale(x.number, factor, offset))
-
-    def _arithmetic(self, name: str, first: Any, second: Any) -> Signal:
-        if isinstance(first, Signal) and isinstance(second, Signal):
-            return self._of_two_signals(name, first, second)
-        x, other = (first, second) if isinstance(first, Signal) else (second, first)
-        if not isinstance(x, Signal) or x.is_side or isinstance(other, list):
-            raise Refusal("neither operand is a batch of signals", _SHAPES)
-        if name == "sub" and x is not first:
-            name, x = "add", self._neg(x)
-        if isinstance(other, Node):
-            return self._with_a_parameter(name, x, other)
-        if name in ("add", "sub"):
-            return self._scale(x, 1.0, other if name == "add" else -other)
-        return self._scale(x, other if name == "mul" else 1 / other)
-
-    def _with_a_parameter(self, name: str, x: Signal, factor: Node) -> Signal:
-        # The reciprocal of a small float16 is infinite.
-        may_overflow = name == "div" and self._tensor(factor).dtype is torch.float16
-        if x.fill is not None or (may_overflow and not self._setting.is_frozen):
-            raise Refusal("it can't be made a scale or a shift of each channel", _SHAPES)
-        transforms = {"sub": [torch.neg], "div": [torch.reciprocal]}.get(name, [])
-        self._pick_factor(x, factor, *transforms)
-        scales = name in ("mul", "div")
-        y = self.graph.normalize(x.number, _network.NO_STATISTICS, Norm(0.0, scales, not scales))
-        return self._maybe_wider(x)._replace(number=y)
-
-    def _of_two_signals(self, name: str, first: Signal, second: Signal) -> Signal:
-        y = self._broadcast(first, second)
-        if (first.is_side and second.is_side) or (
-            name == "sub" and (first.is_side or second.is_side)
-        ):
-            raise Refusal("an operand is not a batch of signals", _SHAPES)
-        if y.precision is not Precision.SAME:
-            # A sum might be a float32 trunk. A mask loses nothing by a cast.
-            casts = (x for x in (first, second) if x.precision is Precision.CAST)
-            if name != "mul" or any(x.channels > 1 for x in casts):
-                self._refuse(_AUTOCAST)
-        if y.layout is Layout.ROWS and second.is_full and second.number in self._copied_for_one_use:
-            self._refuse(_TRANSPOSES)
-        if name == "sub":
-            name, second = "add", self._neg(second)
-        for x, other in ((first, second), (second, first)):
-            if other.fill is not None:
-                if x.fill is not None or (x.channels, x.length) != (y.channels, y.length):
-                    raise Refusal("it broadcasts to the shape of a constant", _SHAPES)
-                terms = (1.0, other.fill) if name == "add" else (other.fill, 0.0)
-                return y._replace(number=self._scale(x, *terms).number)
-        combine = self.graph.sum if name == "add" else self.graph.product
-        return y._replace(number=combine(first.number, second.number))
-
-    def _broadcast(self, first: Signal, second: Signal) -> Signal:
-        """All of the result but its number."""
-        both, channels = (first, second), max(first.channels, second.channels)
-        lengths = {x.length for x in both} - {ONE_POSITION}
-        length = next(iter(lengths), ONE_POSITION)
-        if len(lengths) == 2:
-            length = self.lengths.derive(max, first.length, second.length)
-        whole = [x for x in both if x.channels == channels and (x.length in lengths or not lengths)]
-        fits = all(x.channels in (1, channels) for x in both) and bool(whole)
-        if self._node.in_place:
-            fits = fits and first in whole and not first.is_side
-        if not fits or first.is_transposed != second.is_transposed:
-            raise Refusal("neither operand has the shape of its result", _SHAPES)
-        is_same = first.precision is second.precision is Precision.SAME
-        # The first operand that tells the order of the axes decides it.
-        layout = first.layout if first.is_full or first.layout is second.layout else Layout.UNKNOWN
-        if second.is_full and not first.is_full and first.layout is not Layout.UNKNOWN:
-            layout = second.layout
-        precision = Precision.SAME if is_same else Precision.UNSURE
-        return Signal(-1, channels, length, first.is_transposed, layout, precision)
-
 
 def _as_filters(matrix: Tensor) -> Tensor:
     return matrix.unsqueeze(-1)
-
-
-def _repeat(count: int, tensor: Tensor) -> Tensor:
-    return tensor.reshape(1).expand(count)
-
-
-def _in_turn(transforms: Sequence[Transform], tensor: Tensor) -> Tensor:
-    for transform in transforms:
-        tensor = transform(tensor)
-    return tensor

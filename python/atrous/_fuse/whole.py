@@ -12,7 +12,6 @@ from atrous._fuse.capture.sizes import SHAPE
 from atrous._fuse.codegen import spell_norm
 from atrous._fuse.graph import CONVOLUTIONS, Kind, Location, Node, Obstacle
 from atrous._fuse.matching import find_blocks
-from atrous._fuse.networks import norm_settings
 from atrous._fuse.operations import Operation
 from atrous._fuse.regions import (
     Part,
@@ -22,8 +21,8 @@ from atrous._fuse.regions import (
     takes_its_operands,
     varying_tensors,
 )
-from atrous._fuse.stretch import Operand, Stretch
-from atrous._fuse.translation import Setting, Translation
+from atrous._fuse.stretch import Operand, Setting, Stretch, norm_settings
+from atrous._fuse.translation import Translation
 from atrous._norm import read_norm
 
 _EVERYTHING = slice(None)

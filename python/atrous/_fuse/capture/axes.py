@@ -49,7 +49,7 @@ def axes_of(node: Node) -> tuple[Node, Arrange] | None:
         "permute": lambda axes: [axes[i] for i in rest] if _are_integers(*rest) else None,
         "unsqueeze": lambda axes: _unsqueeze(axes, options["dim"]),
         "getitem": lambda axes: _index(axes, options["index"]),
-        "channels": lambda axes: _portion(axes, 1, lambda n: len(range(n)[options["picked"]])),
+        "channels": lambda axes: _index(axes, (slice(None), options["picked"])),
         "glu": lambda axes: _portion(axes, options["dim"], lambda n: n // 2),
         **dict.fromkeys(("mean", "var"), lambda axes: _reduce(axes, options)),
         **dict.fromkeys(("view", "reshape"), lambda axes: _resize(rest, [None] * len(rest))),
@@ -132,7 +132,12 @@ def _index(axes: list[Any], index: Any) -> list[Axis] | None:
     items[gap : gap + 1] = skipped
     remaining = iter(axes)
     sources = [None if item is None else next(remaining, None) for item in items]
-    return [
-        Fixed(1) if item is None else source if item == slice(None) else None
-        for item, source in zip(items, sources, strict=True)
-    ]
+    return [_sliced(source, item) for item, source in zip(items, sources, strict=True)]
+
+
+def _sliced(axis: int | None, item: slice | None) -> Axis:
+    if item is None or item == slice(None):
+        return Fixed(1) if item is None else axis
+    if axis is None or any(nodes_in(item)):
+        return None
+    return Portion(axis, lambda n: len(range(n)[item]))

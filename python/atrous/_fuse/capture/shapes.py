@@ -145,7 +145,8 @@ class Shapes:
             return (yield Shapes._size, found[0], origin, origin == -1)
         if isinstance(origin, Portion):
             whole = yield Shapes._size, found[0], origin.axis, origin.axis == -1
-            return origin.size(whole) if type(whole) is int else None
+            is_known = self._sizes.can_evaluate(whole)
+            return self._sizes.apply(origin.size, whole) if is_known else None
         return origin.size if isinstance(origin, Fixed) else None
 
     def _trim(self, tensor: Node, axis: int) -> Rule:

@@ -114,12 +114,14 @@ class Sizes:
 
     def holds(self, function: Callable[..., Any], *sizes: Size) -> bool:
         """Whether a guard can evaluate the condition, and has found it true."""
-        truth = self.node(self.apply(function, *sizes))
-        if not isinstance(truth, Node):
+        truth = self.apply(function, *sizes)
+        if not isinstance(truth, Length):
             return bool(truth)
-        # An exporter would make the question a limit on its dynamic shapes.
-        can_ask = truth in self.probes and not is_compiling()
-        return can_ask and self._guards.decide(self.probes[truth])
+        return self.can_evaluate(truth) and self._guards.decide(self.probes[truth.origin])
+
+    def can_evaluate(self, size: Size) -> bool:
+        """Not for an exporter, which would make the question a limit on its dynamic shapes."""
+        return not isinstance(size, Length) or (size.origin in self.probes and not is_compiling())
 
     def is_not_negative(self, size: Size) -> bool:
         return self.holds(operator.ge, size, 0)

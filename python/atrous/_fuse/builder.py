@@ -1,0 +1,115 @@
+"""Keeps track of a network's inputs, parameters and refusals while its graph is built."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from atrous import _network
+from atrous._fuse.graph import Node, Obstacle
+from atrous._fuse.signals import ONE_POSITION, Extent, Layout, Lengths, Precision, Signal
+from atrous._fuse.stretch import Setting, Stretch
+
+SHAPES = (
+    "A network takes (batch, channel, position) tensors of one floating type. One operand of a "
+    "sum or product may be a mask, or have one value for each channel."
+)
+AUTOCAST = Obstacle("autocast keeps it in float32", "Convert the model and its input instead.")
+
+Transform = Callable[[Tensor], Tensor]
+
+
+class Refusal(Exception):
+    """Its arguments are an `Obstacle`'s."""
+
+
+class Builder:
+    def __init__(self, stretch: Stretch, setting: Setting) -> None:
+        self.graph, self.lengths = _network.Graph(), Lengths(len(stretch.signals))
+        self.inputs: list[int] = []  # The signal that each of the graph's inputs is.
+        self.picks: list[tuple[int, Transform | None]] = []  # Its parameters, among the values.
+        self.refused: dict[Node, Obstacle] = {}
+        self.results: dict[Node, Any] = {}
+        self._stretch, self._setting = stretch, setting
+        self._places = {node: place for place, node in enumerate(stretch.parameters)}
+        self._copied_for_one_use: set[int] = set()
+        self._node = Node("", stretch.operations[0].node.kind)
+
+    def output_numbers(self, signals: list[Signal]) -> list[int]:
+        """Outputs share no memory with inputs or each other, even if they differ only by + 0."""
+        taken = {self.results[self._stretch.signals[index]].number for index in self.inputs}
+        numbers = []
+        for x in signals:
+            numbers.append(self.graph.scale(x.number, 1) if x.number in taken else x.number)
+            taken.add(x.number)
+        return numbers
+
+    def add_input(self, node: Node, is_transposed: bool = False) -> Signal:
+        index, setting = self._stretch.signals.index(node), self._setting
+        dtype, device, has_batch, channels, same_length_as, has_rows = setting.signals[index]
+        is_wider = setting.is_autocast and dtype is torch.float32
+        is_mask = not (dtype.is_floating_point or dtype.is_complex)
+        has_our_type = dtype is setting.dtype or is_wider or is_mask
+        if has_batch is None or device != setting.device or not has_our_type or channels < 1:
+            raise Refusal("an operand has another shape, type or device", SHAPES)
+        self.inputs.append(index)
+        signal = self.results[node] = Signal(
+            self.graph.input(channels),
+            channels,
+            ONE_POSITION if same_length_as is None else Extent(same_length_as),
+            is_transposed,
+            Layout.ROWS if has_rows else Layout.UNKNOWN,
+            Precision.CAST if is_wider else Precision.SAME,
+            is_side=is_mask or not has_batch,
+        )
+        if not has_rows and len(node.users) == 1:
+            self._copied_for_one_use.add(signal.number)
+        return signal
+
+    def _refuse(self, obstacle: Obstacle) -> None:
+        self.refused.setdefault(self._node, obstacle)
+
+    def _maybe_wider(self, x: Signal) -> Signal:
+        """For a step that autocast might widen, or that would magnify the rounding of a cast."""
+        self._needs_no_cast(x)
+        return x._replace(precision=Precision.UNSURE) if self._setting.is_autocast else x
+
+    def _needs_no_cast(self, x: Signal) -> None:
+        if x.precision is Precision.CAST:
+            self._refuse(AUTOCAST)
+
+    def _tensor(self, parameter: Node) -> Tensor:
+        tensor = self._setting.values[self._places[parameter]]
+        if not isinstance(tensor, Tensor):
+            raise Refusal("a weight is missing", SHAPES)
+        return tensor
+
+    def _pick(self, *parameters: Node | None) -> None:
+        self.picks += [(self._places[node], None) for node in parameters if node is not None]
+
+    def _pick_factor(self, x: Signal, factor: Node, *transforms: Transform) -> None:
+        """A parameter that broadcasts to one value for each of the channels of `x`."""
+        tensor, setting = self._tensor(factor), self._setting
+        shape = (1, 1, 1, *tensor.shape)[-3:]
+        count = shape[2 if x.is_transposed else 1]
+        if tensor.dim() > 3 or tensor.numel() != count or count not in (1, x.channels):
+            raise Refusal("its parameter has other than one value for each channel", SHAPES)
+        is_wider = setting.is_autocast and tensor.dtype is torch.float32
+        if not (tensor.dtype is setting.dtype or is_wider) or tensor.device != setting.device:
+            raise Refusal("its parameter has another type or device", SHAPES)
+        if count != x.channels:
+            transforms += (functools.partial(_repeat, x.channels),)
+        transform = functools.partial(_in_turn, transforms) if transforms else None
+        self.picks.append((self._places[factor], transform))
+
+
+def _repeat(count: int, tensor: Tensor) -> Tensor:
+    return tensor.reshape(1).expand(count)
+
+
+def _in_turn(transforms: Sequence[Transform], tensor: Tensor) -> Tensor:
+    for transform in transforms:
+        tensor = transform(tensor)
+    return tensor
