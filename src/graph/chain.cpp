@@ -8,6 +8,8 @@ namespace atrous::graph {
 namespace {
 
 constexpr int nothing = -1;
+/// Adding a stacked head's levels takes about as long as this many matrix instructions.
+constexpr int stacking_instructions = 32;
 
 class ChainMaker {
  public:
@@ -26,6 +28,7 @@ class ChainMaker {
     for (int i = 0; i < count_; ++i) {
       if (!assign_registers(i)) return std::nullopt;
       align(i);
+      choose_form(i);
     }
     if (!measure_reaches() || count_transfers() > chain::max_transfers) return std::nullopt;
     choose_stride();
@@ -107,6 +110,18 @@ class ChainMaker {
     link.shift = link.origin - at_first_tap;
   }
 
+  /// Both of a head's forms leave a result at its first tap.
+  void choose_form(int i) {
+    Link& link = chain_.links[i];
+    if (link.shift != 0 || layer(i).out_channels > chain::head_channels) return;
+    const auto instructions = [&](chain::Form form) {
+      return chain::WeightLayout::of(layer(i), chain_.fold, 1, form).instructions();
+    };
+    const int saved = instructions(chain::Form::plain) - instructions(chain::Form::stacked);
+    if (saved > stacking_instructions) link.form = chain::Form::stacked;
+    if (is_exact(program_, operations_[i])) link.form = chain::Form::exact;
+  }
+
   bool measure_reaches() {
     // Those of the source, and then of each result.
     std::vector<std::optional<Reach>> reaches(count_ + 1);
@@ -158,6 +173,13 @@ class ChainMaker {
 };
 
 }  // namespace
+
+bool is_exact(const Program& program, const Operation& operation) {
+  const Layer& layer = program.layer_of(operation);
+  if (layer.kernel_size > 1 || layer.out_channels > chain::head_channels) return false;
+  const int reader = program.last_readers[operation.result];
+  return reader == std::ssize(program.operations) || !program.operations[reader].layer;
+}
 
 std::optional<Chain> make_chain(const Program& program, int first, int count) {
   return ChainMaker(program, first, count).make();

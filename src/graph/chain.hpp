@@ -21,6 +21,7 @@ struct Reach {
 /// A chain has one row of coordinates. Position t of a tensor lies at t - origin.
 struct Link {
   chain::Moves moves;
+  chain::Form form = chain::Form::plain;
   bool loads_residual = false;
   bool is_stored = false;
   int64_t origin = 0;  ///< Of the result.
@@ -43,6 +44,10 @@ struct Chain {
     return cells_before(stride) + reach.right / stride + fold - 1;
   }
 };
+
+/// Whether a layer takes float32 operands unrounded, even with TF32 allowed. No later layer dilutes
+/// the rounding of a pointwise head, cuDNN does not round it, and it is little arithmetic.
+bool is_exact(const Program& program, const Operation& operation);
 
 /// Empty if the kernel cannot run these operations as one chain.
 std::optional<Chain> make_chain(const Program& program, int first, int count);

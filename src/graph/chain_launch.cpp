@@ -46,9 +46,8 @@ Range stored_range(const Program& program, const Ranges& ranges, const Chain& ch
 void leave_sums(chain::Job& job) {
   for (int i = 0; i + 1 < job.step_count; ++i) {
     chain::Step& step = job.steps[i];
-    const chain::Step& next = job.steps[i + 1];
     step.leaves_sums = step.mid.is_identity() && step.post.is_identity() && !step.moves.adds_kept &&
-                       step.store == chain::no_transfer && next.has_norm && !next.moves.keeps;
+                       step.store == chain::no_transfer && !job.steps[i + 1].moves.keeps;
   }
 }
 
@@ -104,13 +103,13 @@ ChainLaunch::ChainLaunch(const Program& program, const Ranges& ranges, const Net
     const Link& link = chain->links[i];
     const Operation& operation = program.operations[segment.first + i];
     const Layer& layer = program.layer_of(operation);
-    const auto layout = chain::WeightLayout::of(layer, chain->fold, tiling.stride);
+    const auto layout = chain::WeightLayout::of(layer, chain->fold, tiling.stride, link.form);
     const int shift = frame.cells(link.shift);
     chain::Step& step = job.steps[i];
     step = {.moves = link.moves,
-            .has_norm = layer.norm != Norm::none,
+            .form = link.form,
             .slices = static_cast<std::int8_t>(layout.slices),
-            .pre_slope = layer.pre.slope,
+            .pre = {layer.pre.slope},
             .mid = layer.mid,
             .post = layer.post,
             .packed = packed_bytes,
@@ -126,6 +125,7 @@ ChainLaunch::ChainLaunch(const Program& program, const Ranges& ranges, const Net
                       .out_channels = static_cast<int>(layer.out_channels),
                       .weight = {}};
     packed_bytes += chain::packed_bytes(layout);
+    step.next_packed = i + 1 < segment.count ? packed_bytes : step.packed;
     if (const auto& residual = operation.addend; residual && link.loads_residual) {
       step.load = add_transfer(residual->tensor, link.origin + residual->left, link.reach);
     }

@@ -17,11 +17,12 @@ ChainOption summarize(const Program& program, const Chain& chain, int stride) {
   for (int i = 0; i < option.count; ++i) {
     const Link& link = chain.links[i];
     const auto layout = chain::WeightLayout::of(
-        program.layer_of(program.operations[chain.first + i]), chain.fold, stride);
-    const int instructions = layout.turns() * layout.slices;
+        program.layer_of(program.operations[chain.first + i]), chain.fold, stride, link.form);
+    const int instructions = layout.instructions();
     option.fills += layout.fills(chain::max_slots);
     option.instructions += instructions;
     extra_cells += instructions * (chain.cells_before(stride) + link.reach.right / stride);
+    option.heads += link.form == chain::Form::plain ? 0 : 1;
     option.loads |= link.loads_residual << i;
     option.stores |= link.is_stored << i;
   }

@@ -17,6 +17,7 @@ struct ChainOption {
   int halo_cells = 0;
   int fills = 0;             ///< Of the ring, at most.
   int instructions = 0;      ///< Matrix instructions of all steps.
+  int heads = 0;             ///< Steps that are stacked or exact.
   float extra_cells = 0;     ///< That they cover beyond the tile's own, on average.
   std::uint16_t loads = 0;   ///< A bit for each step that loads its residual.
   std::uint16_t stores = 0;  ///< A bit for each step whose result is stored.

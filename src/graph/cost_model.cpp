@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 
+#include "graph/chain.hpp"
 #include "plan/costs.hpp"
 
 namespace atrous::graph {
@@ -12,25 +13,29 @@ namespace {
 // The constants were fitted to timings of whole networks of 8 to 64 channels. See `overlapped`
 // for what a friction is.
 
-constexpr float layer_launch = 9000;
-constexpr float layer_launch_hidden = 0.7F;  // At most, behind the layer's own work.
-constexpr float layer_packing_per_weight = 0.2F;
-constexpr int64_t shortest_layer_tile = 128;
-constexpr float layer_friction = 0.4F;
+constexpr float layer_launch = 7800;
+constexpr float layer_launch_hidden = 0.85F;  // At most, behind the layer's own work.
+constexpr float layer_packing_per_weight = 0.08F;
+constexpr float layer_packing = 12800;  // At most.
+constexpr float shortest_layer_tile = 200;
+constexpr float layer_friction = 0.56F;
+constexpr float exact_layer_factor = 6;
 constexpr float products_per_cycle = 2048;  // In 16 bits.
-constexpr float narrow_layer_share = 0.7F;  // Of that rate, with 32 output channels or fewer.
+constexpr float narrow_layer_position = 5;  // With 32 output channels or fewer.
 
-constexpr float chain_margin = 1.05F;
-constexpr float chain_launch = 3000;
-constexpr float matrix_share = 0.88F;  // Of the time at most.
-constexpr float pair_friction = 0.7F;  // Between the two blocks of a multiprocessor.
-constexpr float least_instruction = 43;
-constexpr float step_latency = 1900;
-constexpr float step_per_column = 3;
-constexpr float transfer_latency = 2600;
-constexpr float transfer_per_column = 4;
-constexpr float planar_element = 0.27F;
-constexpr float scattered_sector = 0.7F;  // Twice that to write.
+constexpr float chain_margin = 1.05F;  // Chains must never be slower than single layers.
+constexpr float chain_launch = 1700;
+constexpr float tail_share = 0.23F;     // Of a tile, that the next launch does not overlap.
+constexpr float matrix_share = 0.98F;   // Of the time at most.
+constexpr float pair_friction = 0.87F;  // Between the two blocks of a multiprocessor.
+constexpr float least_instruction = 39;
+constexpr float step_latency = 1460;
+constexpr float step_per_column = 3.9F;
+constexpr float head_latency = 3900;
+constexpr float transfer_latency = 2300;
+constexpr float transfer_per_column = 2.8F;
+constexpr float planar_byte = 0.057F;
+constexpr float scattered_sector = 1.2F;  // Twice that to write.
 constexpr float sector_bytes = 32;
 
 using plan::overlapped;
@@ -54,8 +59,8 @@ float CostModel::share_of(int tensor) const {
 }
 
 float CostModel::alone(const Operation& operation) const {
-  const int64_t length = std::max(ranges_.needed(operation.result).size(), shortest_layer_tile);
-  const float positions = batch_ * real(length) / multiprocessors_;
+  const float length = std::max(real(ranges_.needed(operation.result).size()), shortest_layer_tile);
+  const float positions = batch_ * length / multiprocessors_;
   const bool loads_addend = operation.addend && operation.addend->tensor != operation.x.tensor;
   const int64_t rows = program_.channels[operation.x.tensor] +
                        (loads_addend ? 2 : 1) * program_.channels[operation.result];
@@ -65,12 +70,14 @@ float CostModel::alone(const Operation& operation) const {
   const Layer& layer = program_.layer_of(operation);
   const auto weights =
       real(round_up(layer.out_channels, 32) * round_up(layer.in_channels, 16) * layer.kernel_size);
-  const bool is_tf32 = element_bytes_ == sizeof(float) && layer.norm == Norm::none;
-  const float rate = products_per_cycle * (is_tf32 ? 0.5F : 1) *
-                     (layer.out_channels <= 32 ? narrow_layer_share : 1);
-  const float work = overlapped(memory, positions * weights / rate, layer_friction);
+  const bool is_f32 = element_bytes_ == sizeof(float);
+  const bool is_tf32 = is_f32 && layer.norm == Norm::none;
+  const float rate = products_per_cycle * (is_tf32 ? 0.5F : 1);
+  const float folding = layer.out_channels <= 32 ? narrow_layer_position : 0;
+  const float work = overlapped(memory, positions * (weights / rate + folding), layer_friction) *
+                     (is_f32 && is_exact(program_, operation) ? exact_layer_factor : 1);
   return layer_launch - std::min(layer_launch * layer_launch_hidden, work / 4) +
-         std::min(weights * layer_packing_per_weight, layer_launch) + work;
+         std::min(weights * layer_packing_per_weight, layer_packing) + work;
 }
 
 ChainCost CostModel::chained(const ChainOption& option) const {
@@ -103,6 +110,7 @@ ChainCost CostModel::chained(const ChainOption& option) const {
   best.cycles = chain_margin * std::max(best.cycles, memory);
 
   const float sectors = std::min(1.F, real(option.stride - 1) * element_bytes_ / sector_bytes);
+  const float planar_element = planar_byte * element_bytes_;
   best.planar_input = share_of(source) * (planar_element + sectors * scattered_sector);
   best.planar_output = stored * (planar_element + 2 * sectors * scattered_sector);
   return best;
@@ -117,6 +125,7 @@ ChainCost CostModel::of_tiles(const ChainOption& option, float cells, float per_
   const float matrix = real(option.instructions) * std::max(columns / 2, least_instruction);
   const int transfers = 1 + std::popcount(option.loads) + std::popcount(option.stores);
   const float other = real(option.count) * (step_latency + step_per_column * columns) +
+                      real(option.heads) * head_latency +
                       real(transfers) * (transfer_latency + transfer_per_column * columns);
   const float single = matrix + other;
   const float pair =
@@ -126,7 +135,7 @@ ChainCost CostModel::of_tiles(const ChainOption& option, float cells, float per_
   const ChainTiling tiling{.stride = option.stride,
                            .own_cells = static_cast<int>(own_cells),
                            .is_halved = batch_ > 1 && blocks > 2};
-  if (tiling.is_halved) return {tiling, 2 * chain_launch + blocks / 2 * pair};
+  if (tiling.is_halved) return {tiling, 2 * chain_launch + blocks / 2 * pair + tail_share * single};
   const float pairs = std::floor(std::ceil(blocks) / 2);
   return {tiling, chain_launch + pairs * pair + (std::ceil(blocks) - 2 * pairs) * single};
 }

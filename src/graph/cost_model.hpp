@@ -20,7 +20,7 @@ struct ChainCost {
 class CostModel {
  public:
   /// Of all chains' weights, once a call.
-  static constexpr float packing = 11000;
+  static constexpr float packing = 8000;
 
   CostModel(const Program& program, const Ranges& ranges, const NetworkShape& shape,
             chain::Machine machine);

@@ -8,9 +8,6 @@
 namespace atrous::graph {
 namespace {
 
-/// The estimates are no closer than this, and chains must never be slower than single layers.
-constexpr float least_gain = 1.15F;
-
 /// What lies between two launches. Only chains take interleaved tensors.
 enum Boundary : std::uint8_t { planar, interleaved };
 
@@ -59,7 +56,7 @@ std::vector<Segment> cut(const Program& program, const Ranges& ranges, const Net
     }
   }
   const float with_chains = routes.back()[planar].cycles + CostModel::packing;
-  if (all_alone < least_gain * with_chains) return each_alone(program);
+  if (all_alone <= with_chains) return each_alone(program);
 
   std::vector<Segment> segments;
   for (const Route* route = &routes.back()[planar]; route != &routes.front()[planar];

@@ -5,6 +5,7 @@
 
 #include "backends.hpp"
 #include "graph/arena.hpp"
+#include "graph/chain.hpp"
 #include "graph/passes.hpp"
 #include "graph/refuse.hpp"
 #include "graph/weights.hpp"
@@ -84,18 +85,27 @@ std::vector<bool> find_interleaved(const Plan& plan) {
   return is_interleaved;
 }
 
-Storage place_in_arena(const Plan& plan, int tensor, bool is_interleaved, Arena& arena) {
+bool is_halved(const Launch& launch) { return launch.chain && launch.chain->is_halved; }
+
+std::size_t bytes_of(int64_t samples, const Storage& storage, DataType type) {
+  return samples * storage.batch_stride * size_of(storage.is_interleaved ? DataType::f32 : type);
+}
+
+Storage place_in_arena(const Plan& plan, const Launch& launch, int tensor, bool is_interleaved,
+                       Arena& arena) {
   const int64_t channels = plan.program->channels[tensor];
-  const int64_t element_bytes = size_of(is_interleaved ? DataType::f32 : plan.shape.type);
+  const int64_t batch = plan.shape.batch;
+  const DataType type = plan.shape.type;
   const Range held = plan.ranges.held(tensor);
   Storage storage{.home = Home::arena, .first = held.first, .is_interleaved = is_interleaved};
   if (is_interleaved) {
     storage.batch_stride = held.size() * chain::interleaved_width(static_cast<int>(channels));
   } else {
-    storage.channel_stride = round_up(held.size(), row_alignment / element_bytes);
+    storage.channel_stride = round_up(held.size(), row_alignment / size_of(type));
     storage.batch_stride = channels * storage.channel_stride;
   }
-  storage.place = arena.take(plan.shape.batch * storage.batch_stride * element_bytes);
+  storage.place = arena.take(bytes_of(batch, storage, type),
+                             is_halved(launch) ? bytes_of(batch / 2, storage, type) : 0);
   return storage;
 }
 
@@ -107,12 +117,16 @@ Storage place_moments(const Plan& plan, const Operation& operation, Arena& arena
           .place = arena.take(plan.shape.batch * count * sizeof(pass::Moments))};
 }
 
+/// A launch's second half still reads while the next one's first half writes.
 void release_operands(const Plan& plan, const Launch& launch, Arena& arena) {
+  arena.settle();
   for (const Operation& operation : operations_of(plan, launch)) {
     operation.for_each_operand([&](View view) {
       const Storage& storage = plan.storage[view.tensor];
       const bool is_over = plan.program->last_readers[view.tensor] < launch.first + launch.count;
-      if (storage.home == Home::arena && is_over) arena.release(storage.place);
+      if (storage.home != Home::arena || !is_over) return;
+      if (!is_halved(launch)) return arena.release(storage.place);
+      arena.release_partly(storage.place, bytes_of(plan.shape.batch / 2, storage, plan.shape.type));
     });
   }
 }
@@ -120,11 +134,7 @@ void release_operands(const Plan& plan, const Launch& launch, Arena& arena) {
 void place_intermediates(Plan& plan, std::span<const int> exposed) {
   std::vector<bool> is_interleaved = find_interleaved(plan);
   for (const int tensor : exposed) is_interleaved[tensor] = false;
-  const auto is_halved = [](const Launch* launch) {
-    return launch != nullptr && launch->chain && launch->chain->is_halved;
-  };
   Arena arena;
-  const Launch* previous = nullptr;
   for (const Launch& launch : plan.launches) {
     const std::span<const Operation> operations = operations_of(plan, launch);
     for (int i = 0; i < launch.count; ++i) {
@@ -134,13 +144,10 @@ void place_intermediates(Plan& plan, std::span<const int> exposed) {
       if (operations[i].ending<Pass::Measure>() != nullptr) {
         plan.storage[result] = place_moments(plan, operations[i], arena);
       } else if (is_stored && plan.storage[result].home == Home::nowhere) {
-        plan.storage[result] = place_in_arena(plan, result, is_interleaved[result], arena);
+        plan.storage[result] = place_in_arena(plan, launch, result, is_interleaved[result], arena);
       }
     }
-    // The next launch starts while a halved one still reads.
-    if (is_halved(previous)) release_operands(plan, *previous, arena);
-    if (!is_halved(&launch)) release_operands(plan, launch, arena);
-    previous = &launch;
+    release_operands(plan, launch, arena);
   }
   plan.arena_bytes = arena.size();
 }
@@ -198,7 +205,7 @@ Problem Plan::problem_of(const Layer& layer, const Operation& operation) const {
   problem.pad_left = read.first - window.first;
   problem.pad_right = window.end - read.end;
   problem.type = shape.type;
-  problem.allow_tf32 = shape.allow_tf32;
+  problem.allow_tf32 = shape.allow_tf32 && !is_exact(*program, operation);
   return problem;
 }
 

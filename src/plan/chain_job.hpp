@@ -31,9 +31,8 @@ inline constexpr int max_stride = 4096;
 // multiprocessor.
 inline constexpr int ring_bytes = 60 * 1024;
 inline constexpr int max_slots = 3;
-inline constexpr int float_row_padding = 8;
-inline constexpr int operand_bytes = rows * (columns + float_row_padding) * int{sizeof(float)};
-inline constexpr int shared_bytes = ring_bytes + operand_bytes + 128;
+inline constexpr int operand_bytes = 52 * 1024;
+inline constexpr int shared_bytes = ring_bytes + operand_bytes + 1024;
 
 /// From `first` up to, not including, `end`.
 struct Cells {
@@ -81,6 +80,17 @@ struct Bounds {
   }
 };
 
+/// A head is a layer with this many output channels at most.
+inline constexpr int head_channels = 8;
+
+enum class Form : std::uint8_t {
+  plain,
+  /// A head's taps are shared out among levels of rows, whose sums are added afterwards.
+  stacked,
+  /// A pointwise head, in float32.
+  exact,
+};
+
 /// Packed weights are blocks of `rows / fold` output channels, each for one tap or all zeros.
 /// A turn multiplies `fold` consecutive blocks by the operand at one offset. Folded, the first
 /// block serves the odd cells and the second the even ones:
@@ -89,33 +99,48 @@ struct Bounds {
 ///     spaced taps     0 w0 0 w1 0 w2 0  offsets 0, 1, s, s + 1, 2 s, 2 s + 1
 struct WeightLayout {
   int fold = 1;
-  int taps = 1;
+  int taps = 1;     ///< Of each level.
   int spacing = 1;  ///< In cells.
   int slices = 1;   ///< Of `depth` input channels: 1, 2 or 4.
+  int kernel_size = taps;
+  int levels = 1;
+
+  bool operator==(const WeightLayout&) const = default;
 
   static constexpr int slices_of(int channels) {
     return channels <= 2 * depth ? ceil_div(channels, depth) : 4;
   }
-  static constexpr WeightLayout of(const Layer& layer, int fold, int stride) {
+  static constexpr WeightLayout of(const Layer& layer, int fold, int stride, Form form) {
+    const auto kernel_size = static_cast<int>(layer.kernel_size);
+    const int room = form == Form::stacked ? rows / fold / static_cast<int>(layer.out_channels) : 1;
+    const int taps = ceil_div(kernel_size, room);
     return {.fold = fold,
-            .taps = static_cast<int>(layer.kernel_size),
+            .taps = taps,
             .spacing = layer.kernel_size == 1 ? 1 : static_cast<int>(layer.dilation / stride),
-            .slices = slices_of(static_cast<int>(layer.in_channels))};
+            .slices = slices_of(static_cast<int>(layer.in_channels)),
+            .kernel_size = kernel_size,
+            .levels = ceil_div(kernel_size, taps)};
   }
 
-  [[nodiscard]] constexpr int span() const { return (taps - 1) * spacing; }
+  [[nodiscard]] constexpr int span() const { return (kernel_size - 1) * spacing; }
   [[nodiscard]] constexpr int turns() const { return spacing == 1 ? taps + fold - 1 : taps * fold; }
+  [[nodiscard]] constexpr int instructions() const { return turns() * slices; }
   [[nodiscard]] constexpr int blocks() const { return turns() + fold - 1; }
   /// From a turn's offset to the next one's.
   [[nodiscard]] constexpr int advance_after(int turn) const {
     if (fold == 1) return spacing;
     return turn % 2 == 0 ? 1 : std::max(spacing - 1, 1);
   }
-  /// Negative for a block of zeros.
-  [[nodiscard]] constexpr int tap_of(int block) const {
-    if (fold == 1) return block;
-    if (spacing == 1) return block <= taps ? block - 1 : -1;
-    return block % 2 == 1 ? block / 2 : -1;
+  /// The last level ends with the kernel, so it can start with taps that the one before it has.
+  [[nodiscard]] constexpr int first_tap_of(int level) const {
+    return std::min(level * taps, kernel_size - taps);
+  }
+  /// Negative for zeros.
+  [[nodiscard]] constexpr int tap_of(int block, int level) const {
+    int tap = block;
+    if (fold == 2) tap = spacing == 1 ? block - 1 : block % 2 == 1 ? block / 2 : -1;
+    const int of_kernel = first_tap_of(level) + tap;
+    return tap < taps && of_kernel >= level * taps && level < levels ? of_kernel : -1;
   }
 
   // A block is made of 8 x 8 matrices of fp16, with those of the same output channels together.
@@ -143,8 +168,8 @@ struct alignas(16) Channel {
   float mean;
   float scale;
   float shift;
-  float unit;
   float weight_unit;  ///< Undoes the packed weights' power of two. NaN if fp16 cannot hold them.
+  float unit;
   float bias;
 };
 
@@ -183,21 +208,29 @@ struct Moves {
   bool adds_kept = false;  ///< After the step's load, if any, `kept` is the residual.
 };
 
+/// A leaky ReLU with a slope of 0 to 1. With u = x * gain, it is u + abs(u) * tilt.
+struct Leak {
+  float slope = 1;
+  float gain = (1 + slope) / 2;
+  float tilt = (1 - slope) / (1 + slope);
+};
+
 inline constexpr std::int8_t no_transfer = -1;
 
 /// What the kernel reads on every step. It is small, to stay in the constant cache.
 struct Step {
   Moves moves;
-  bool has_norm = false;
-  bool leaves_sums = false;  ///< Only the next step reads the result, and its norm adds the bias.
+  Form form = Form::plain;
+  bool leaves_sums = false;  ///< Only the next step reads the result, and adds the bias itself.
   std::int8_t load = no_transfer;  ///< Into `kept`.
   std::int8_t store = no_transfer;
   std::int8_t slices = 0;
-  float pre_slope = 1;  ///< Of a leaky ReLU: 0 to 1.
+  Leak pre;
   Activation mid;
   Activation post;
   int packed = 0;  ///< From the start of the chain's packed weights.
-  int shift = 0;   ///< From a result's cell to that of its first tap.
+  int next_packed = 0;
+  int shift = 0;  ///< From a result's cell to that of its first tap.
   int turns = 0;
   int turns_per_fill = 0;
   int advances[2]{};  ///< After even turns and odd ones.
@@ -235,10 +268,13 @@ struct StepCells {
     const Cells results = intersection(step.window, step.needed.cells_in(tile));
     if (results.is_empty()) return {};
     const Cells read{results.first + step.taps.first, results.end - 1 + step.taps.end};
+    // The last level's sums lie at its first tap.
+    const int end =
+        results.end + step.layout.first_tap_of(step.layout.levels - 1) * step.layout.spacing;
     return {.results = results,
             .inputs = intersection(read, step.input.cells_in(tile)),
             .input_groups = ceil_div(read.end + fold - 1, group_columns * fold),
-            .result_groups = ceil_div(results.end, group_columns * fold)};
+            .result_groups = ceil_div(end, group_columns * fold)};
   }
 };
 

@@ -90,6 +90,45 @@ TEST(Chains, RandomGraphsMatchTheOracleInEveryKindOfChain) {
                                          "three slots"}));
 }
 
+TEST(Chains, HeadsOfEveryFormMatchTheOracle) {
+  std::set<std::pair<chain::Form, int>> seen;
+  for (std::uint64_t seed = 0; seed < 24 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    Random random(seed);
+    const Layer head{.in_channels = random.pick({17, 33}),
+                     .out_channels = random.between(1, chain::head_channels),
+                     .kernel_size = seed % 4 == 0 ? 1 : random.between(20, 45),
+                     .dilation = random.between(1, 3),
+                     .pad_left = random.between(0, 60),
+                     .pad_right = random.between(0, 60)};
+    Graph graph;
+    const int x = graph.add(Graph::Conv{{1, head.in_channels}, graph.add(Graph::Input{1})});
+    graph.outputs = {graph.add(Graph::Conv{head, x})};
+    const ChainEmulator emulator({random.pick({1, 132}), slow_memory});
+    NetworkCase network(graph, {1, {random.between(140, 400)}}, seed);
+    network.kernels = &emulator;
+    network.expect_correct({});
+    for (const chain::Job& job : emulator.jobs()) {
+      seen.emplace(job.steps[job.step_count - 1].form, job.fold);
+    }
+  }
+  for (const chain::Form form : {chain::Form::stacked, chain::Form::exact}) {
+    EXPECT_TRUE(seen.contains({form, 1}) && seen.contains({form, 2}));
+  }
+}
+
+TEST(Chains, LongRowsTakeNoMoreTensorsThanShortOnes) {
+  // A trunk on both sides of a launch, and the splice network's side sum too.
+  for (const auto& [graph, batch, channels, length, tensors] :
+       {std::tuple{profile_graph(), 512, 64, 2114, 2}, {splice_graph(), 32, 32, 15000, 4}}) {
+    for (const int64_t stretch : {1, 3, 10, 100}) {
+      const int64_t tensor_bytes = stretch * length * batch * channels * int64_t{sizeof(float)};
+      EXPECT_LE(plan_for_h100(graph, {batch, {stretch * length}}).arena_bytes,
+                tensors * tensor_bytes);
+    }
+  }
+}
+
 TEST(Chains, NarrowNetworksTakeFewLaunches) {
   for (const graph::Plan& plan :
        {plan_for_h100(splice_graph(), {32, {15000}}), plan_for_h100(splice_graph(), {1, {10101}}),

@@ -147,6 +147,42 @@ def test_a_nan_weight_spoils_only_its_channel():
     assert y.isnan().any(2).any(0).nonzero().tolist() == [[7]]
 
 
+def headed(channels, outputs, k, d=1, length=1500):
+    model = Model()
+    x = model.input(channels, length)
+    for _ in range(4):
+        x = model.layer(x, channels, k=3, d=d, slopes=(1, 0, 1), residual=x)
+    y = model.layer(x, outputs, k, d, slopes=(0.1, 0.5, 1), norm=True)
+    return model.finish(y).to("cuda")
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize(
+    ("channels", "outputs", "k", "d"),
+    [(64, 2, 75, 1), (50, 7, 37, 2), (64, 1, 16, 3), (32, 3, 41, 1), (20, 8, 50, 2), (64, 8, 1, 1)],
+)
+def test_heads_match_float64(channels, outputs, k, d):
+    model = headed(channels, outputs, k, d)
+    for batch in (2, 200):
+        (x,) = model.draw_inputs(batch)
+        x[1, 3, 700] = math.nan
+        assert model.stages([x])[-1].chained
+        check(model, [x])
+
+
+@pytest.mark.parametrize("backend", ["cuda_wgmma", "cuda_mma"])
+@pytest.mark.parametrize("channels", [32, 64, 100])
+def test_a_pointwise_head_is_not_rounded(backend, channels):
+    model = Model()
+    x = model.layer(model.input(channels, 900), channels, k=3)
+    model.finish(x, model.layer(x, 3)).to("cuda")
+    with atrous.use_backend(backend):
+        trunk, y = model.run(model.draw_inputs(2))
+    head = {name: tensor.double() for name, tensor in model.weights[1].items()}
+    truth = torch.conv1d(trunk.double(), head["weight"], head["bias"])
+    assert (y - truth).abs().max() < 1e-5 * truth.abs().max()
+
+
 def test_an_input_of_zeros():
     model = stack(32)
     (x,) = model.draw_inputs(2)

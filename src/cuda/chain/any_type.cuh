@@ -16,6 +16,7 @@ __device__ __forceinline__ void visit_type(DataType type, Action action) {
 /// An element of an array. Making one starts its load without a branch, so several overlap.
 class Parameter {
  public:
+  Parameter() = default;
   __device__ Parameter(Array array, int index, bool exists = true)
       : type_(array.type), exists_(exists && array.data != nullptr) {
     const auto address = reinterpret_cast<std::uintptr_t>(array.data) +
@@ -32,8 +33,8 @@ class Parameter {
   }
 
  private:
-  DataType type_;
-  bool exists_;
+  DataType type_ = DataType::f32;
+  bool exists_ = false;
   std::uint32_t wide_ = 0;
   std::uint32_t narrow_ = 0;
 };

@@ -53,9 +53,10 @@ class HopperChainKernels final : public ChainKernels {
             .types = {weight.type, bias.type, gamma.type, beta.type, mean.type, var.type},
             .in_channels = static_cast<std::uint8_t>(packing.layer->in_channels),
             .out_channels = static_cast<std::uint8_t>(packing.layer->out_channels),
-            .taps = static_cast<std::uint16_t>(packing.layout.taps),
-            .spacing = static_cast<std::uint16_t>(packing.layout.spacing),
-            .fold = static_cast<std::uint8_t>(packing.layout.fold)};
+            .fold = static_cast<std::uint8_t>(packing.layout.fold),
+            .levels = static_cast<std::uint8_t>(packing.layout.levels),
+            .kernel_size = static_cast<std::uint16_t>(packing.layout.kernel_size),
+            .spacing = static_cast<std::uint16_t>(packing.layout.spacing)};
   }
 };
 

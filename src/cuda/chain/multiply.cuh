@@ -11,34 +11,13 @@ namespace atrous::cuda::chains {
 /// Reading the weights takes as long as multiplying this many groups.
 inline constexpr int least_groups = 2;
 
-/// Stages factor * leaky_relu(values), which must be finite.
-template <int Fold>
-__device__ __forceinline__ void stage_halves(const Values& values, int group_count, float slope,
-                                             float factor, const Share<Fold>& share,
-                                             Shared& shared) {
-  const float of_value = factor * (1 + slope) / 2;
-  const float of_magnitude = factor * (1 - slope) / 2;
-  // One store takes 16 columns of the warp's two planes.
-  const int plane = share.parity * 4 + share.first_channel / 8 + lane_index() / 8 % 2;
-  const int column = lane_index() / 16 * 8 + lane_index() % 8;
-  const SharedAddress first = address_of(shared.operand) + plane * plane_bytes + column * 16;
-  for_each_value(group_count, [&](int i) {
-    if (i % 8 != 0) return;
-    const Words halves = make_chunk<__half>(
-        [&](int e) { return fmaf(fabsf(values[i + e]), of_magnitude, values[i + e] * of_value); });
-    ptx::store_matrices<true>(first + column_of(i) * 16, halves);
-  });
-  ptx::fence_async_proxy();
-  __syncthreads();
-}
-
-/// Leaves the step's last slot to be refilled after the block's next barrier.
+/// Refills the previous step's last slot, and leaves its own to the next step.
 template <int Fold, int Groups, int Slices>
 __device__ __forceinline__ void multiply_turns(Values& sums, const Step& step, WeightRing& ring,
-                                               Shared& shared) {
+                                               SharedAddress planes) {
   constexpr WeightLayout layout{.fold = Fold, .slices = Slices};
   // Descriptors count in 16 bytes, which is a column of a plane. `cell` includes the operand's.
-  unsigned cell = Fold * ptx::matrix_start(address_of(shared.operand), plane_bytes) + step.shift;
+  unsigned cell = Fold * ptx::matrix_start(planes, plane_bytes) + step.shift;
   int advance = step.advances[0];
   int next_advance = step.advances[1];
   int turn = 0;
@@ -67,8 +46,8 @@ __device__ __forceinline__ void multiply_turns(Values& sums, const Step& step, W
     if (!is_first_fill) {
       ptx::wgmma_wait<1>();
       __syncthreads();
-      ring.refill();
     }
+    ring.refill();
   } while (turn != step.turns);
   ptx::wgmma_wait<0>();
   ptx::pin(sums);
@@ -77,18 +56,18 @@ __device__ __forceinline__ void multiply_turns(Values& sums, const Step& step, W
 /// Picks the loop for this many groups and slices.
 template <int Fold, int Groups = groups, int Slices = rows / Fold / depth>
 __device__ __forceinline__ void multiply(Values& sums, int group_count, const Step& step,
-                                         WeightRing& ring, Shared& shared) {
+                                         WeightRing& ring, SharedAddress planes) {
   if constexpr (Groups == groups && Slices > 1) {
     if (step.slices < Slices) {
-      return multiply<Fold, Groups, Slices / 2>(sums, group_count, step, ring, shared);
+      return multiply<Fold, Groups, Slices / 2>(sums, group_count, step, ring, planes);
     }
   }
   if constexpr (Groups > least_groups) {
     if (group_count < Groups) {
-      return multiply<Fold, Groups - 1, Slices>(sums, group_count, step, ring, shared);
+      return multiply<Fold, Groups - 1, Slices>(sums, group_count, step, ring, planes);
     }
   }
-  multiply_turns<Fold, Groups, Slices>(sums, step, ring, shared);
+  multiply_turns<Fold, Groups, Slices>(sums, step, ring, planes);
 }
 
 }  // namespace atrous::cuda::chains

@@ -7,36 +7,23 @@
 
 namespace atrous::cuda::chains {
 
-/// `units` undo the powers of two in the norm of the thread's channels.
-template <int Fold>
-__device__ __forceinline__ void stage_floats(const Values& values, int channels, float slope,
-                                             const float (&units)[2], const Share<Fold>& share,
-                                             Shared& shared) {
-  for_each_value(groups, [&](int i) {
-    const int channel = share.channel(half_of(i));
-    const float value = values[i] * units[half_of(i)];
-    const float active = slope == 0 ? Relu{}.value(value) : LeakyRelu{slope}.value(value);
-    shared.operand[channel * float_row<Fold> + share.first_cell() + Share<Fold>::cell_of(i)] =
-        channel < channels ? ptx::round_to_tf32(active) : 0;
-  });
-  __syncthreads();
-}
-
+/// The block synchronises before it reads the staged floats, and after.
 template <int Fold>
 __device__ __forceinline__ void multiply_wide(Values& sums, const StepDetails& step,
                                               const Share<Fold>& share, const Shared& shared) {
   const WeightLayout& layout = step.layout;
   for_each_value(groups, [&](int i) { sums[i] = 0; });
+  __syncthreads();
 #pragma unroll 1
   for (int octet = 0; octet < step.in_channels; octet += 8) {
     const int input = octet + lane_index() % 4;
 #pragma unroll 1
-    for (int tap = 0; tap < layout.taps; ++tap) {
+    for (int tap = 0; tap < layout.kernel_size; ++tap) {
       const auto weight_at = [&](int i) {
         const int row = share.channel(i % 2);
         const int channel = input + i / 2 * 4;
         const bool exists = row < step.out_channels && channel < step.in_channels;
-        return Parameter(step.weight, (row * step.in_channels + channel) * layout.taps + tap,
+        return Parameter(step.weight, (row * step.in_channels + channel) * layout.kernel_size + tap,
                          exists);
       };
       const Parameter loaded[4]{weight_at(0), weight_at(1), weight_at(2), weight_at(3)};
@@ -48,15 +35,17 @@ __device__ __forceinline__ void multiply_wide(Values& sums, const StepDetails& s
       for (int i = 0; i < thread_values; i += 4) {
         const int cell = min(max(first + Share<Fold>::cell_of(i), 0), columns * Fold - 1);
         const float* const near = shared.operand + input * float_row<Fold> + cell;
-        ptx::mma<float>(sums + i, weights, __float_as_uint(near[0]),
-                        __float_as_uint(near[4 * float_row<Fold>]));
+        ptx::mma<float>(sums + i, weights, __float_as_uint(ptx::round_to_tf32(near[0])),
+                        __float_as_uint(ptx::round_to_tf32(near[4 * float_row<Fold>])));
       }
     }
   }
+  __syncthreads();
 }
 
 /// Lets a step's packed weights go by, and leaves the ring as `multiply` does.
 __device__ inline void skip_weights(const Step& step, WeightRing& ring) {
+  ring.refill();
   ring.await();
 #pragma unroll 1
   for (int turn = step.turns_per_fill; turn < step.turns; turn += step.turns_per_fill) {

@@ -17,13 +17,19 @@ struct PackedLayer {
   DataType types[parts];
   std::uint8_t in_channels;
   std::uint8_t out_channels;
-  std::uint16_t taps;
-  std::uint16_t spacing;
   std::uint8_t fold;
+  std::uint8_t levels;
+  std::uint16_t kernel_size;
+  std::uint16_t spacing;
 
   [[nodiscard]] __device__ Array array(Part part) const { return {data[part], types[part]}; }
   [[nodiscard]] __device__ WeightLayout layout() const {
-    return {fold, taps, spacing, WeightLayout::slices_of(in_channels)};
+    return {.fold = fold,
+            .taps = ceil_div(kernel_size, levels),
+            .spacing = spacing,
+            .slices = WeightLayout::slices_of(in_channels),
+            .kernel_size = kernel_size,
+            .levels = levels};
   }
   [[nodiscard]] __device__ bool has_norm() const { return data[running_mean] != nullptr; }
 };
@@ -50,7 +56,7 @@ __device__ inline float unit_of(const PackedLayer& layer, int channel) {
 }
 
 __device__ inline void write_norm(const PackedLayer& layer, int channel, Channel& entry) {
-  ChannelNorm norm{};
+  ChannelNorm norm{.mean = 0, .scale = 1, .shift = 0};
   float unit = 1;
   if (layer.has_norm() && channel < layer.in_channels) {
     const Parameter gamma(layer.array(PackedLayer::gamma), channel);
@@ -67,12 +73,15 @@ __device__ inline void write_norm(const PackedLayer& layer, int channel, Channel
   entry.unit = unit;
 }
 
-/// Scales and writes one output channel's weights. The block synchronises in here.
+/// Scales and writes one row's weights. The block synchronises in here.
 template <class T>
 __device__ HalfScale pack_row(const PackedLayer& layer, int row, const float* units) {
   __shared__ unsigned largest_of_warp[warps];
   const WeightLayout layout = layer.layout();
   const T* const weights = static_cast<const T*>(layer.data[PackedLayer::weight]);
+
+  const int level = row / layer.out_channels;
+  const int output = row % layer.out_channels;
 
   // An item is 8 input channels of a block. No branch parts their loads.
   const int octets = 2 * layout.slices;
@@ -81,12 +90,12 @@ __device__ HalfScale pack_row(const PackedLayer& layer, int row, const float* un
          item += threads) {
       const int block = item / octets;
       const int first = item % octets * 8;
-      const int tap = layout.tap_of(block);
-      const int channels = tap < 0 || row >= layer.out_channels ? 0 : layer.in_channels - first;
+      const int tap = layout.tap_of(block, level);
+      const int channels = tap < 0 ? 0 : layer.in_channels - first;
       float values[8];
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        const int index = (row * layer.in_channels + first + i) * layout.taps + tap;
+        const int index = (output * layer.in_channels + first + i) * layout.kernel_size + tap;
         values[i] = element_of<T>(load_bits(weights + (i < channels ? index : 0)), 0);
       }
 #pragma unroll
@@ -96,14 +105,14 @@ __device__ HalfScale pack_row(const PackedLayer& layer, int row, const float* un
   };
 
   unsigned largest = 0;
-  for_each_item([&](int /*byte*/, const float (&values)[8]) {
+  for_each_item([&](int /*byte*/, const float(&values)[8]) {
     for (const float value : values) largest = max(largest, __float_as_uint(value) & 0x7fffffffU);
   });
   largest = __reduce_max_sync(all_lanes, largest);
   if (lane_index() == 0) largest_of_warp[threadIdx.x / 32] = largest;
   __syncthreads();
   const HalfScale scale(__reduce_max_sync(all_lanes, largest_of_warp[threadIdx.x % warps]));
-  for_each_item([&](int byte, const float (&values)[8]) {
+  for_each_item([&](int byte, const float(&values)[8]) {
     *reinterpret_cast<Words*>(layer.packed + channel_table_bytes + byte) =
         make_chunk<__half>([&](int i) { return values[i] * scale.factor(); });
   });

@@ -1,5 +1,5 @@
-// fp16 rounds as tf32 does, but only over 2^29. So each step scales its operand by a power of two
-// that it finds from the tile itself, and checks that the tile's values fit.
+// fp16 rounds as tf32 does, but only over 2^29. So each step scales its operand by a power of two,
+// and checks that the tile's values fit. If they do not, it finds the scale from the tile itself.
 #pragma once
 
 #include "cuda/chain/shared.cuh"
@@ -17,6 +17,9 @@ __device__ inline int exponent_of(unsigned magnitude_bits) {
   return static_cast<int>(magnitude_bits >> 23);
 }
 __device__ inline float power_of_two(int exponent) { return __int_as_float(exponent << 23); }
+__device__ inline float reciprocal_of_power(float power) {
+  return __int_as_float((2 * exponent_of_one << 23) - __float_as_int(power));
+}
 
 /// Takes the largest magnitude to between 2^14 and 2^15.
 struct HalfScale {
@@ -32,46 +35,58 @@ struct HalfScale {
   [[nodiscard]] __device__ float unit() const { return power_of_two(exponent - half_binades); }
 };
 
-struct OperandRange {
-  HalfScale scale;
-  /// All values are finite. Any 8 neighbours that a thread holds of a channel are zeros, or their
-  /// magnitudes add up to a normal fp16.
-  bool fits;
+/// The largest and the least of the sums of 8 neighbouring magnitudes that a thread holds of a
+/// channel, zeros aside. Sums stand in for maxima, which run at half the rate.
+class Extremes {
+ public:
+  /// Takes the values in the order of their indices.
+  __device__ __forceinline__ void add(float value, int index) {
+    float& sum = sums_[half_of(index)];
+    const int column = column_of(index) % group_columns;
+    sum = column == 0 ? fabsf(value) : sum + fabsf(value);
+    if (column != group_columns - 7) return;
+    largest_ = max(largest_, __float_as_uint(sum));
+    least_ = min(least_, __float_as_uint(sum) - 1);
+  }
+
+  /// Whether twice each sum is a normal fp16 or zero.
+  [[nodiscard]] __device__ bool fit_halves() const {
+    return exponent_of(largest_) < exponent_of_one + half_binades &&
+           exponent_of(least_) >= exponent_of_one - half_binades;
+  }
+
+  /// Of the whole block, which synchronises in here.
+  __device__ void widen(int warp, Shared& shared) {
+    largest_ = __reduce_max_sync(all_lanes, largest_);
+    least_ = __reduce_min_sync(all_lanes, least_);
+    if (lane_index() == 0) {
+      shared.largest[warp] = largest_;
+      shared.least[warp] = least_;
+    }
+    __syncthreads();
+#pragma unroll
+    for (int other = 0; other < warps; ++other) {
+      largest_ = max(largest_, shared.largest[other]);
+      least_ = min(least_, shared.least[other]);
+    }
+  }
+  [[nodiscard]] __device__ HalfScale scale() const { return HalfScale(largest_); }
+  /// Whether all are finite, and that scale makes each a normal fp16 or zero.
+  [[nodiscard]] __device__ bool fit_when_scaled() const {
+    return scale().is_valid() && exponent_of(least_) >= scale().exponent - 2 * half_binades;
+  }
+
+ private:
+  // Magnitudes are ordered as their bits, with NaN on top. Taking 1 from them moves zero there too.
+  unsigned largest_ = 0;
+  unsigned least_ = ~0U;
+  float sums_[2]{};
 };
 
-/// Zeroes the values outside `inputs`, and measures the others. The block synchronises in here.
-/// `vetoes` makes the operand not fit.
-__device__ __forceinline__ OperandRange pad_and_measure(Values& values, int group_count,
-                                                        CellMask inputs, bool vetoes,
-                                                        Shared& shared, int warp) {
-  // Magnitudes are ordered as their bits, with NaN on top. Taking 1 from them moves zero there too.
-  // Sums stand in for maxima, which run at half the rate.
-  unsigned largest = vetoes ? ~0U : 0;
-  unsigned least = ~0U;
-  float sums[2]{};
-  for_each_value(group_count, [&](int i) {
-    values[i] = inputs.holds(i) ? values[i] : 0;
-    float& sum = sums[half_of(i)];
-    const int column = column_of(i) % group_columns;
-    sum = column == 0 ? fabsf(values[i]) : sum + fabsf(values[i]);
-    if (column != group_columns - 7) return;
-    largest = max(largest, __float_as_uint(sum));
-    least = min(least, __float_as_uint(sum) - 1);
-  });
-  largest = __reduce_max_sync(all_lanes, largest);
-  least = __reduce_min_sync(all_lanes, least);
-  if (lane_index() == 0) {
-    shared.largest[warp] = largest;
-    shared.least[warp] = least;
-  }
-  __syncthreads();
-#pragma unroll
-  for (int other = 0; other < warps; ++other) {
-    largest = max(largest, shared.largest[other]);
-    least = min(least, shared.least[other]);
-  }
-  const HalfScale scale(largest);
-  return {scale, scale.is_valid() && exponent_of(least) >= scale.exponent - 2 * half_binades};
-}
+/// A step first tries a factor that suits values near 1, or one that an earlier step has found.
+inline constexpr float first_guess = 8;
+
+/// It leaves room for growth. A factor below 1 could turn values into zeros unnoticed.
+__device__ inline float next_guess(HalfScale scale) { return fmaxf(scale.factor() / 64, 1); }
 
 }  // namespace atrous::cuda::chains

@@ -23,15 +23,10 @@ using Values = float[thread_values];
 constexpr int half_of(int value) { return value / 2 % 2; }
 constexpr int column_of(int value) { return value / 4 * 8 + value % 2; }
 
-/// Some of a thread's cells, as a bit for each.
-struct CellMask {
-  unsigned words[2];
-
-  [[nodiscard]] __device__ bool holds(int value) const {
-    const int bit = value / 4 * 2 + value % 2;
-    return (words[bit / 32] & 1U << bit % 32) != 0;
-  }
-};
+/// Keeps ptxas from working out a word again on every step, which takes longer than a step's norm.
+__device__ inline unsigned kept_in_register(unsigned word) {
+  return __shfl_xor_sync(all_lanes, word, 0);
+}
 
 /// Which part of a tile a thread holds.
 template <int Fold>
@@ -45,18 +40,14 @@ struct Share {
   [[nodiscard]] __device__ int channel(int half) const {
     return first_channel + lane_index() / 4 + 8 * half;
   }
-  [[nodiscard]] __device__ int first_cell() const { return lane_index() % 4 * 2 * Fold + parity; }
+  static constexpr int first_cell_of(int quarter, int parity) {
+    return quarter * 2 * Fold + parity;
+  }
+  [[nodiscard]] __device__ int first_cell() const {
+    return first_cell_of(lane_index() % 4, parity);
+  }
   /// Counted from the first.
   static constexpr int cell_of(int value) { return column_of(value) * Fold; }
-
-  [[nodiscard]] __device__ CellMask mask(Cells cells) const {
-    const auto bit_at = [&](int cell) {
-      const unsigned column = max(cell - first_cell() + Fold - 1, 0) / unsigned{Fold};
-      return std::uint64_t{1} << (column / 8 * 2 + min(column % 8, 2U));
-    };
-    const std::uint64_t bits = bit_at(cells.end) - bit_at(cells.first);
-    return {ptx::opaque_word(bits), ptx::opaque_word(bits >> 32)};
-  }
 };
 
 /// Visits the index of each value of at least so many groups. Unrolled, so that the indices are

@@ -15,6 +15,7 @@ class Mover {
                    Shared& shared)
       : transfer_(job.transfers[transfer]),
         share_(share),
+        shared_(shared),
         room_(shared.operand),
         type_(job.type),
         stride_(job.stride.value()),
@@ -42,6 +43,7 @@ class Mover {
     } else {
       for_each_value(groups, [&](int i) { values[i] = 0; });
     }
+    share_.sync();
   }
 
   __device__ __forceinline__ void store(const Values& values) const {
@@ -59,6 +61,7 @@ class Mover {
     } else {
       visit_type(type_, [&]<class T>(T) { store_rows<T>(); });
     }
+    share_.sync();
   }
 
  private:
@@ -87,10 +90,7 @@ class Mover {
         visit(i, first[half_of(i)][Share<Fold>::cell_of(i) * room_channels]);
       });
     } else {
-      float* const first = room_ + share_.channel(0) * float_row<Fold> + cell;
-      for_each_value(group_count, [&](int i) {
-        visit(i, first[half_of(i) * 8 * float_row<Fold> + Share<Fold>::cell_of(i)]);
-      });
+      for_each_in_rows(group_count, share_, shared_, visit);
     }
   }
 
@@ -181,6 +181,7 @@ class Mover {
 
   const Transfer& transfer_;
   const Share<Fold>& share_;
+  Shared& shared_;
   float* room_;
   DataType type_;
   int stride_;

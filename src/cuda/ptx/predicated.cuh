@@ -45,10 +45,4 @@ __device__ inline void store_chunk_if(bool condition, std::uintptr_t to, const W
       : "memory");
 }
 
-/// The word, with its origin hidden from the compiler.
-__device__ inline unsigned opaque_word(unsigned word) {
-  asm("" : "+r"(word));
-  return word;
-}
-
 }  // namespace atrous::cuda::ptx

@@ -49,7 +49,7 @@ class TileEmulator {
     values_ = Values(job_.fold);
     for (int row = 0; row < details.out_channels; ++row) {
       for (int cell = cells.results.first; cell < cells.results.end; ++cell) {
-        const float sum = multiply(step, details, operand, row, cell);
+        const float sum = multiply(step, details, cells, operand, row, cell);
         const float residual = step.moves.adds_kept ? kept_.at(row, cell) : 0;
         const float mid = activate(step.mid, sum + cpu::read_or(packing.weights->bias, row, 0));
         values_.at(row, cell) = activate(step.post, mid + residual);
@@ -92,11 +92,11 @@ class TileEmulator {
                const chain::StepCells& cells) {
     const LayerWeights& weights = *packing.weights;
     Values operand(job_.fold);
-    const Activation pre = Activation::leaky_relu(step.pre_slope);
+    const Activation pre = Activation::leaky_relu(step.pre.slope);
     for (int c = 0; c < packing.layer->in_channels; ++c) {
       for (int cell = 0; cell < cells.input_groups * chain::group_columns * job_.fold; ++cell) {
         double value = values_.at(c, cell);
-        if (step.has_norm) {
+        if (packing.layer->norm != Norm::none) {
           value -= cpu::read(weights.running_mean, c);
           value /= std::sqrt(cpu::read(weights.running_var, c) + packing.layer->eps);
           value = value * cpu::read_or(weights.gamma, c, 1) + cpu::read_or(weights.beta, c, 0);
@@ -108,16 +108,22 @@ class TileEmulator {
     return operand;
   }
 
-  float multiply(const chain::Step& step, const chain::StepDetails& details, Values& operand,
-                 int row, int cell) const {
-    const int parity = cell % job_.fold;
-    int source = cell - parity + step.shift;
+  float multiply(const chain::Step& step, const chain::StepDetails& details,
+                 const chain::StepCells& cells, Values& operand, int row, int result) const {
+    const chain::WeightLayout& layout = details.layout;
+    if (layout.levels * details.out_channels > chain::rows / job_.fold) return NAN;
     float sum = 0;
-    for (int turn = 0; turn < step.turns; source += step.advances[turn++ % 2]) {
-      const int tap = details.layout.tap_of(turn + job_.fold - 1 - parity);
-      for (int c = 0; c < details.in_channels; ++c) {
-        const int index = (row * details.in_channels + c) * details.layout.taps + tap;
-        sum += operand.or_nan(c, source) * (tap < 0 ? 0 : cpu::read(details.weight, index));
+    for (int level = 0; level < layout.levels; ++level) {
+      const int cell = result + layout.first_tap_of(level) * layout.spacing;
+      if (cell >= cells.result_groups * chain::group_columns * job_.fold) return NAN;
+      const int parity = cell % job_.fold;
+      int source = cell - parity + step.shift;
+      for (int turn = 0; turn < step.turns; source += step.advances[turn++ % 2]) {
+        const int tap = layout.tap_of(turn + job_.fold - 1 - parity, level);
+        for (int c = 0; c < details.in_channels; ++c) {
+          const int index = (row * details.in_channels + c) * layout.kernel_size + tap;
+          sum += operand.or_nan(c, source) * (tap < 0 ? 0 : cpu::read(details.weight, index));
+        }
       }
     }
     return sum;
