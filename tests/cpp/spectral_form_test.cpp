@@ -3,6 +3,8 @@
 
 #include <cmath>
 #include <limits>
+#include <numeric>
+#include <utility>
 
 #include "cpu/convolution.hpp"
 #include "cpu/instruction_sets.hpp"
@@ -135,6 +137,49 @@ TEST_P(OnEveryBackend, ASpikeSendsOnlyItsOwnTileToTheDirectForm) {
   for (int64_t i = 0; i < block.problem.batch; ++i) {
     EXPECT_EQ(sample(spiked, i) == sample(direct, i), i == 1);
     EXPECT_EQ(sample(spiked, i) == sample(plain, i), i != 1);
+  }
+}
+
+TEST_P(OnEveryBackend, SpectraAreAsAccurateAsDirectSumsAndHaveNoGain) {
+  Block block = bare_convolution();
+  const Values expected = reference::forward(block.problem, block.inputs()).y;
+  const auto dot = [](const Values& a, const Values& b) {
+    return std::inner_product(a.begin(), a.end(), b.begin(), 0.0);
+  };
+  const auto errors_of = [&](const auto& form) {
+    Values errors = sums_of(form, block);
+    std::ranges::transform(errors, expected, errors.begin(), std::minus{});
+    return errors;
+  };
+  const cpu::ConvJob job = job_of(block, GetParam());
+  const Values direct = errors_of(cpu::DirectForm(job));
+  for (const int64_t segment : {32, 64, 128}) {
+    const Values errors =
+        errors_of(cpu::SpectralForm(job, {segment, 3 * (segment - 20), 1, 32, 32}));
+    EXPECT_LT(std::sqrt(dot(errors, errors) / dot(direct, direct)), 1.25);
+    // A gain would add up over a network's layers.
+    EXPECT_LT(std::abs(dot(errors, expected) / dot(expected, expected)), 0x1p-24);
+  }
+}
+
+TEST_P(OnEveryBackend, ALouderFutureChangesCausalOutputsOnlyWithinRounding) {
+  constexpr int64_t now = 500;
+  Problem problem = bare_convolution().problem;
+  problem.pad_left += std::exchange(problem.pad_right, 0);
+  const auto past_with = [&](double gain) {
+    Block block = spectral_block(problem);
+    block.bias = block.residual = {};
+    const Values x = block.x.values();
+    for (int64_t i = 0; i < block.x.size(); ++i)
+      block.x.set(i, i % length < now ? x[i] : gain * x[i]);
+    block.run_forward(context());
+    Values y = block.y.values();
+    for (int64_t i = 0; i < block.y.size(); ++i) y[i] = i % length < now ? y[i] : 0;
+    return y;
+  };
+  const Values past = past_with(1);
+  for (const double gain : {0.0, 8.0, 16.0, 32.0, 64.0, 1e6, inf}) {
+    EXPECT_TRUE(is_close(past_with(gain), past, 1e-5)) << gain;
   }
 }
 
