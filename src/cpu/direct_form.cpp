@@ -9,7 +9,7 @@
 namespace atrous::cpu {
 namespace {
 
-constexpr int64_t max_block_channels = 128;
+constexpr int64_t max_block_channels = DirectForm::max_block_channels;
 constexpr int64_t max_block_rows = 2 * max_block_channels;  // Whole phases and register tiles.
 constexpr int64_t max_block_sums = 32768;                   // A quarter of a small L2.
 constexpr int64_t max_chunk_taps = 128;
@@ -39,8 +39,8 @@ Tiling choose_tiles(const ConvJob& job) {
 Partition choose_blocks(const ConvJob& job, const Tiling& tiles) {
   constexpr int64_t wanted_tasks = 8;
   const int64_t phases = job.shape.out_phases();
-  const int64_t worthwhile =
-      (job.input.kernel_size < 3 ? 64 : 32) * (DirectForm::multiplies_pairs(job) ? 2 : 1);
+  const int64_t for_floats = job.input.kernel_size < 3 ? 64 : 32;
+  const int64_t worthwhile = DirectForm::multiplies_pairs(job) ? 2 * for_floats : for_floats;
   // Rows that share a tile are staged one by one, for each tap.
   const int64_t smallest = tiles.largest().samples.size > 1 ? max_block_channels : worthwhile;
   const int64_t for_threads =

@@ -7,6 +7,7 @@ namespace atrous::cpu {
 namespace {
 
 constexpr double product_cycles = 0.55;
+constexpr double paired_cycles = 0.3;       // A product of bfloat16s.
 constexpr double lone_group_cycles = 0.65;  // A product that needs a load of its own.
 constexpr double segment_cycles = 60;       // To start a transform.
 constexpr double row_cycles = 30;           // To start on a channel of a tile.
@@ -29,14 +30,16 @@ double with_idle_time(int64_t tasks, double cycles) {
 
 double direct_cycles(const ConvJob& job) {
   const ConvShape& shape = job.shape;
+  // The smallest register tile waits for its own sums.
   const int64_t rows = shape.out_channels <= 2 ? 3 : round_up(shape.out_channels, 4);
   const auto products = static_cast<double>(shape.in_channels * job.input.kernel_size * rows);
-  const auto copies = static_cast<double>(shape.in_channels * ceil_div(shape.out_channels, 128) +
-                                          shape.out_channels);
+  const auto copies = static_cast<double>(
+      shape.in_channels * ceil_div(shape.out_channels, DirectForm::max_block_channels) +
+      shape.out_channels);
   const double vectors =
       static_cast<double>(shape.batch * shape.out_length) / static_cast<double>(job.micro.lanes);
-  const double share = DirectForm::multiplies_pairs(job) ? 0.55 : 1;
-  return vectors * (products * product_cycles * share + copies * copy_cycles);
+  const double each = DirectForm::multiplies_pairs(job) ? paired_cycles : product_cycles;
+  return vectors * (products * each + copies * copy_cycles);
 }
 
 /// All plans with one length of segment.

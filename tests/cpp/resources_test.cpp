@@ -44,7 +44,7 @@ TEST_P(OnEveryBackend, ResultsDoNotDependOnTheThreads) {
     const Block alone = run({});
     for (const int thread_count : {1, 5}) {
       const Block shared = run(on_threads(thread_count));
-      for (Tensor Block::*output :
+      for (Tensor Block::* output :
            {&Block::y, &Block::running_mean, &Block::running_var, &Block::dx, &Block::dresidual,
             &Block::dweight, &Block::dbias, &Block::dgamma, &Block::dbeta}) {
         EXPECT_TRUE((shared.*output).bytes() == (alone.*output).bytes());

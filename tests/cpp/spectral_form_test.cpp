@@ -184,7 +184,7 @@ TEST_P(OnEveryBackend, ALouderFutureChangesCausalOutputsOnlyWithinRounding) {
 }
 
 TEST_P(OnEveryBackend, OutputsThatReadOnlyPaddingAreExactlyZero) {
-  for (int64_t Problem::*side : {&Problem::pad_left, &Problem::pad_right}) {
+  for (int64_t Problem::* side : {&Problem::pad_left, &Problem::pad_right}) {
     Problem problem = bare_convolution().problem;
     problem.*side = 61;
     Block block(problem);

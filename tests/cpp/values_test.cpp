@@ -43,7 +43,7 @@ TEST_P(OnEveryBackend, ReluKeepsNanAndZeroesMinusInfinity) {
 }
 
 TEST_P(OnEveryBackend, ActivationGradientsSelectAsPyTorchDoes) {
-  for (Activation Problem::*place : {&Problem::pre, &Problem::mid, &Problem::post}) {
+  for (Activation Problem::* place : {&Problem::pre, &Problem::mid, &Problem::post}) {
     const auto dx_with = [&](Activation activation) {
       Problem problem = same_length({1, 1, 5, 1, 1}, Norm::none);
       problem.pre = {};
