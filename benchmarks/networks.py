@@ -94,10 +94,11 @@ class ProfileNetwork(nn.Module):
             for i in range(1, layers + 1)
         )
         self.head = nn.Conv1d(channels, 2, 75, padding=37)
+        self.relu = nn.ReLU()  # A module, so that DeepLIFT's hooks see it.
 
     def forward(self, dna: Tensor) -> Tensor:
-        x = torch.relu(self.stem(dna))
+        x = self.relu(self.stem(dna))
         for layer in self.layers:
-            x = x + torch.relu(layer(x))
+            x = x + self.relu(layer(x))
         profile: Tensor = self.head(x)
         return profile[:, :, self.margin : -self.margin]

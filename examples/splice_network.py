@@ -59,11 +59,25 @@ class SpliceNetwork(nn.Module):
         self.final_conv = nn.Conv1d(CHANNELS, 3, 1)
 
     def forward(self, dna: Tensor) -> Tensor:
+        return self.logits(dna).softmax(dim=1)
+
+    def logits(self, dna: Tensor) -> Tensor:
         trunk, side = self.initial_skip(self.initial_conv(dna))
         for unit in self.residual_units:
             trunk, side = unit(trunk, side)
         logits: Tensor = self.final_conv(side[:, :, FLANK:-FLANK])
-        return logits.softmax(dim=1)
+        return logits
+
+
+class SpliceLogits(nn.Module):
+    """A network without its softmax."""
+
+    def __init__(self, network: SpliceNetwork) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, dna: Tensor) -> Tensor:
+        return self.network.logits(dna)
 
 
 def load_network(checkpoint: Path) -> SpliceNetwork:
