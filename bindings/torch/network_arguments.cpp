@@ -49,7 +49,7 @@ std::optional<NetworkShape> shape_of(const KnownNetwork& network, const Tensors&
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     const Shape sizes = inputs[i].sizes();
     if (sizes.size() != 3 || sizes[0] != first.sizes()[0] || sizes[1] != channels[i] ||
-        inputs[i].scalar_type() != first.scalar_type() ||
+        (inputs[i].scalar_type() != first.scalar_type() && !is_mask(inputs[i])) ||
         Place::of(inputs[i]) != Place::of(first)) {
       return std::nullopt;
     }

@@ -11,6 +11,11 @@ namespace atrous::binding {
 
 using Tensors = std::vector<Tensor>;
 
+/// Whether an input after the first is a dropout's mask, which only training takes.
+inline bool is_mask(const Tensor& input) {
+  return input.scalar_type() == torch::headeronly::ScalarType::Bool;
+}
+
 /// Empty if the inputs do not fit the graph.
 std::optional<NetworkShape> shape_of(const KnownNetwork& network, const Tensors& inputs,
                                      Flags flags);

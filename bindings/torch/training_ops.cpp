@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iterator>
 #include <span>
 #include <utility>
 
@@ -31,7 +32,8 @@ class TrainingCall {
     check_count("goals", goals.size(), inputs.size() + parameters.size());
     const TrainingNetwork& lowered = network.for_training();
     try {
-      schedule = lowered.schedule(*shape, read_goals(goals, flags, references), call.context());
+      schedule =
+          lowered.schedule(*shape, read_goals(inputs, goals, flags, references), call.context());
     } catch (const Error&) {
       schedule.reset();
     }
@@ -43,6 +45,13 @@ class TrainingCall {
 
   [[nodiscard]] DataType type() const { return shape.value_or(NetworkShape{}).type; }
 
+  Signal view_input(const Tensor& x) {
+    const Shape sizes = x.sizes();
+    if (!is_mask(x)) return views.signal("x", x, sizes, type());
+    return Signal::dense(views.table("a mask", x, sizes, aoti_torch_dtype_bool()), sizes[1],
+                         sizes[2]);
+  }
+
   KnownNetwork& network;
   std::optional<NetworkShape> shape;
   Place place;
@@ -52,7 +61,7 @@ class TrainingCall {
   std::optional<TrainingSchedule> schedule;  ///< Empty if the inputs do not fit the graph.
 
  private:
-  [[nodiscard]] TrainingGoals read_goals(const Wanted& wanted, Flags flags,
+  [[nodiscard]] TrainingGoals read_goals(const Tensors& inputs, const Wanted& wanted, Flags flags,
                                          std::int64_t references) const {
     auto next = wanted.begin() + std::ssize(network.input_channels());
     TrainingGoals goals{.inputs = {wanted.begin(), next},
@@ -61,6 +70,9 @@ class TrainingCall {
     for (const KnownNetwork::Signature& signature : network.signatures()) {
       const auto first = std::exchange(next, next + std::ssize(signature.parameters));
       goals.weights.push_back(std::any_of(first, next, std::identity()));
+    }
+    if (std::ranges::any_of(inputs, is_mask)) {
+      std::ranges::transform(inputs, std::back_inserter(goals.masks), is_mask);
     }
     return goals;
   }
@@ -116,7 +128,8 @@ Tensors train_forward(const Tensor& graph, const Tensors& inputs, const Tensors&
   const TrainingSchedule& schedule = *training.schedule;
   const DataType type = training.type();
   const std::vector<NormUpdate> updates = read_updates(training, buffers, norm_settings);
-  const std::vector<Signal> input_signals = signals_of(inputs, training.views, type);
+  std::vector<Signal> input_signals;
+  for (const Tensor& x : inputs) input_signals.push_back(training.view_input(x));
 
   Tensors results;
   const std::vector<MutableSignal> outputs = allocate_outputs(
@@ -184,8 +197,7 @@ Tensors train_backward(const Tensor& graph, const Tensors& inputs, const Tensors
 
   std::vector<Signal> input_signals(inputs.size());
   for (std::size_t i = 0; i < inputs.size(); ++i) {
-    if (schedule.keeps_input(i))
-      input_signals[i] = views.signal("x", inputs[i], inputs[i].sizes(), type);
+    if (schedule.keeps_input(i)) input_signals[i] = training.view_input(inputs[i]);
   }
   const std::int64_t batch = inputs.front().sizes()[0];
   const std::int64_t gradient_batch =

@@ -23,6 +23,9 @@ struct TrainingGoals {
   /// this many references for each sample in turn, and then the samples. Gradients have the batch
   /// of the references. Weights have none, and all steps but activations must be linear.
   std::int64_t references = 0;
+  /// Empty, or whether each input is a dropout's mask, whose elements are bytes of 0 or 1. It can
+  /// only be the second factor of a product of its own shape, and has no gradient.
+  std::vector<bool> masks{};
 };
 
 /// What a norm with batch statistics updates, as in ForwardArgs. Each part is optional.

@@ -26,6 +26,8 @@ void differentiate(Backward& backward, const Operation& operation) {
       return differentiate_merge(backward, operation);
     case Kind::softmax:
       return differentiate_softmax(backward, operation);
+    case Kind::drop:
+      return differentiate_dropout(backward, operation);
     case Kind::rectify:
       return differentiate_rectifier(backward, operation);
     case Kind::activate:

@@ -64,6 +64,10 @@ void differentiate_spread(Backward& backward, const Operation& operation);
 void differentiate_merge(Backward& backward, const Operation& operation);
 
 // backward_steps.cpp
+/// Takes a leaky ReLU's output gradient to its input's, in place if nothing else holds it.
+Buffer through_signs(Run& run, const Extent& extent, Buffer dy, Activation activation,
+                     std::optional<std::size_t> signs);
+void differentiate_dropout(Backward& backward, const Operation& operation);
 void differentiate_rectifier(Backward& backward, const Operation& operation);
 void differentiate_activation(Backward& backward, const Operation& operation);
 void rescale_activation(Backward& backward, const Operation& operation);

@@ -8,19 +8,6 @@ namespace {
 
 using graph::Pass;
 
-/// Takes a leaky ReLU's output gradient to its input's, in place if nothing else holds it.
-Buffer through_signs(Run& run, const Extent& extent, Buffer dy, Activation activation,
-                     std::optional<std::size_t> signs) {
-  if (!signs) return dy;
-  Buffer dx = dy.block.use_count() == 1 ? dy : run.take(extent);
-  run.launch(RectifierGradient{.extent = extent,
-                               .dy = dy.signal,
-                               .slope = activation.slope,
-                               .signs = run.note<std::uint8_t>(signs),
-                               .dx = dx.signal});
-  return dx;
-}
-
 /// Runs the layer kernels, and then takes derived weights' gradients back to their sources.
 void run_conv_gradients(Backward& backward, const Operation& operation, const Problem& problem,
                         ConvGradientArgs args) {

@@ -2,6 +2,7 @@
 #include <utility>
 
 #include "training/backward.hpp"
+#include "training/dropout.hpp"
 
 namespace atrous::training {
 namespace {
@@ -121,6 +122,35 @@ void add_column_gradient(Backward& backward, const Region& region, ColumnGradien
 }
 
 }  // namespace
+
+Buffer through_signs(Run& run, const Extent& extent, Buffer dy, Activation activation,
+                     std::optional<std::size_t> signs) {
+  if (!signs) return dy;
+  Buffer dx = dy.block.use_count() == 1 ? dy : run.take(extent);
+  run.launch(RectifierGradient{.extent = extent,
+                               .dy = dy.signal,
+                               .slope = activation.slope,
+                               .signs = run.note<std::uint8_t>(signs),
+                               .dx = dx.signal});
+  return dx;
+}
+
+void differentiate_dropout(Backward& backward, const Operation& operation) {
+  Run& run = backward.run;
+  const DropoutSteps steps(operation);
+  const Notes& notes = run.plan.notes[operation.result];
+  const Extent extent = run.plan.extent_of(operation);
+  const Buffer dy =
+      through_signs(run, extent, backward.take_dy(operation), steps.post, notes.post_signs);
+  if (steps.addend && backward.wants(*steps.addend)) {
+    backward.gradients.add(backward.read_by(operation, *steps.addend), dy);
+  }
+  if (!backward.wants(operation.x)) return;
+  backward.accumulate(
+      backward.read_by(operation, operation.x),
+      RectifierGradient{extent, dy.signal, steps.mid.slope, run.note<std::uint8_t>(notes.mid_signs),
+                        run.dropout_of(operation)});
+}
 
 void differentiate_rectifier(Backward& backward, const Operation& operation) {
   const Run& run = backward.run;

@@ -1,4 +1,5 @@
 // Runs a program's operations one by one, and saves what the plan says.
+#include "training/dropout.hpp"
 #include "training/run.hpp"
 #include "training/signs.hpp"
 
@@ -122,6 +123,20 @@ void run_step(Run& run, const Operation& operation) {
   run.launch(map);
 }
 
+void run_dropout(Run& run, const Operation& operation) {
+  const DropoutSteps steps(operation);
+  const Notes& notes = run.plan.notes[operation.result];
+  run.launch(Rectify{.extent = run.plan.extent_of(operation),
+                     .x = run.operand_of(operation, operation.x),
+                     .mid_slope = steps.mid.slope,
+                     .mid_signs = run.note<std::uint8_t>(notes.mid_signs),
+                     .dropout = run.dropout_of(operation),
+                     .addend = steps.addend ? run.operand_of(operation, *steps.addend) : Signal{},
+                     .post_slope = steps.post.slope,
+                     .post_signs = run.note<std::uint8_t>(notes.post_signs),
+                     .result = run.result_of(operation)});
+}
+
 pass::Values all_of_x(const Run& run, const Operation& operation) {
   return run.values(run.signal(operation.x), operation.x.channels, run.plan.length_of(operation.x));
 }
@@ -180,6 +195,8 @@ void make_result(Run& run, const Operation& operation) {
       return run_filter(run, operation);
     case Kind::softmax:
       return run_softmax(run, operation);
+    case Kind::drop:
+      return run_dropout(run, operation);
     case Kind::pad:
     case Kind::spread:
     case Kind::merge:

@@ -6,6 +6,7 @@
 #include "graph/arena.hpp"
 #include "graph/refuse.hpp"
 #include "graph/weights.hpp"
+#include "training/dropout.hpp"
 #include "training/jobs/activations.hpp"
 
 namespace atrous::training {
@@ -32,6 +33,9 @@ void check(const Plan& plan) {
     refuse("the goals must name ", program.inputs.size(), " inputs and ", program.parameters.size(),
            " sets of weights");
   }
+  for (std::size_t i = 0; i < plan.goals.masks.size(); ++i) {
+    if (plan.goals.masks[i] && plan.goals.inputs[i]) refuse("a mask has no gradient");
+  }
   const int64_t batch = plan.shape.batch;
   if (batch < 1) refuse("training needs a batch of at least 1, but it is ", batch);
   double elements = 0;
@@ -52,16 +56,18 @@ void check(const Plan& plan) {
 }
 
 void check_rescaling(const Plan& plan) {
-  const auto& [inputs, weights, copies_weights, references] = plan.goals;
+  const int64_t references = plan.goals.references;
   if (references < 0 || references >= plan.shape.batch ||
       plan.shape.batch % (references + 1) != 0) {
     refuse("a batch of ", plan.shape.batch, " can't hold ", references, " references a sample");
   }
   if (!plan.rescales()) return;
-  if (std::ranges::any_of(weights, std::identity())) refuse("weights have no multipliers");
+  if (std::ranges::any_of(plan.goals.weights, std::identity()))
+    refuse("weights have no multipliers");
   for (const Operation& operation : plan.program->operations) {
     const Kind kind = kind_of(operation);
     if (kind == Kind::measure || kind == Kind::softmax || kind == Kind::multiply ||
+        kind == Kind::drop ||
         (kind == Kind::layer && plan.program->layer_of(operation).norm == Norm::batch)) {
       refuse("the rescale rule covers no softmax, product, or norm that measures its input");
     }
@@ -89,6 +95,7 @@ class Keeper {
       if (kind == Kind::rectify || kind == Kind::activate) keep(operation.x);
       return;
     }
+    if (kind == Kind::drop) keep_for_dropout(operation);
     if (kind == Kind::rectify) notes.mid_signs = note_signs(operation);
     if (kind == Kind::softmax) keep({operation.result});
     if (kind == Kind::filter && trains(operation)) keep(operation.x);
@@ -122,6 +129,15 @@ class Keeper {
   }
   std::size_t note_signs(const Operation& operation) {
     return note(plan_.extent_of(operation).sign_bytes());
+  }
+
+  void keep_for_dropout(const Operation& operation) {
+    const DropoutSteps steps(operation);
+    Notes& notes = plan_.notes[operation.result];
+    if (!steps.post.is_identity()) notes.post_signs = note_signs(operation);
+    if (!is_differentiated_[operation.x.tensor]) return;
+    keep(steps.mask);
+    if (!steps.mid.is_identity()) notes.mid_signs = note_signs(operation);
   }
 
   void keep_for_layer(const Operation& operation) {

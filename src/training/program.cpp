@@ -4,6 +4,7 @@
 
 #include "graph/lowering.hpp"
 #include "graph/rewrites.hpp"
+#include "training/dropout.hpp"
 
 namespace atrous::training {
 namespace {
@@ -62,6 +63,7 @@ Kind kind_of(const pass::Step& step) {
 Program lower(const Graph& graph, std::span<const int64_t> node_lengths,
               const TrainingGoals& goals) {
   Program program = graph::lower(graph, node_lengths);
+  if (!goals.masks.empty()) fuse_dropouts(program, goals.masks);
   graph::take_input_norms(program);
   graph::fold_into_layers(program, graph::NormFolding::off);
   pass_activations_on(program);
@@ -76,6 +78,7 @@ Program lower(const Graph& graph, std::span<const int64_t> node_lengths,
 
 Kind kind_of(const Operation& operation) {
   if (operation.layer) return Kind::layer;
+  if (operation.pass.steps.size() > 1) return Kind::drop;
   if (!operation.pass.steps.empty()) return kind_of(step_of(operation).settings);
   if (const auto* const map = operation.ending<Pass::Map>()) {
     if (map->merges()) return Kind::merge;

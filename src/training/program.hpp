@@ -1,4 +1,5 @@
-// A graph lowered for training. Each pass has one step at most, so each has a simple gradient.
+// A graph lowered for training. Each pass but a dropout has one step at most, so each has a simple
+// gradient.
 #pragma once
 
 #include <functional>
@@ -27,6 +28,7 @@ enum class Kind : std::uint8_t {
   merge,
   measure,
   softmax,
+  drop,  ///< See dropout.hpp.
   // These have a step:
   rectify,
   activate,

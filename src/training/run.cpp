@@ -1,6 +1,7 @@
 #include "training/run.hpp"
 
 #include "backends.hpp"
+#include "training/dropout.hpp"
 
 namespace atrous::training {
 namespace {
@@ -84,6 +85,13 @@ pass::Step Run::combination(const Operation& operation) const {
   step.operand = operand_of(operation, operand);
   if (operand.channels == 1) step.operand.channel_stride = 0;
   return step;
+}
+
+Dropout Run::dropout_of(const Operation& operation) const {
+  const DropoutSteps steps(operation);
+  Signal mask = tensors_[steps.mask.tensor].buffer.signal;
+  mask.data = static_cast<const std::byte*>(mask.data) + tensors_[operation.result].first;
+  return {mask, steps.gain};
 }
 
 void Run::launch(const RowJob& job) {

@@ -4,6 +4,7 @@ target_sources(atrous PRIVATE
   src/training/backward.cpp
   src/training/backward_layers.cpp
   src/training/backward_steps.cpp
+  src/training/dropout.cpp
   src/training/forward.cpp
   src/training/gradients.cpp
   src/training/jobs.cpp

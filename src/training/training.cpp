@@ -126,7 +126,7 @@ TrainingSchedule TrainingNetwork::schedule(const NetworkShape& shape, const Trai
   const Graph& graph = program_->graph;
   const auto lengths = graph::measure_lengths(graph.nodes, program_->node_channels, shape.lengths);
   auto program = goals.copies_weights ? copying_program_ : program_;
-  if (goals.references > 0 || graph::stretches(graph, lengths))
+  if (goals.references > 0 || !goals.masks.empty() || graph::stretches(graph, lengths))
     program = lowered(graph, lengths, goals);
   return TrainingSchedule(std::make_shared<Plan>(std::move(program), shape, goals, context));
 }

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import random
 
 import pytest
 import torch
@@ -23,7 +24,7 @@ import atrous
 from atrous import _network
 from atrous._native import AUTOCAST
 from atrous._norm import read_norm
-from atrous._training import Trainer, WeightNorm, normalized_weights, trainer
+from atrous._training import Mask, Trainer, WeightNorm, normalized_weights, trainer
 
 
 def prepare(model, device, batch=2, dtype=torch.float32):
@@ -204,6 +205,29 @@ def test_a_changed_weight_is_refused_unless_autocast_copied_it(device):
     assert_close(gradients_of(casts[1], leaves, [torch.ones_like(y)]), before, rtol=0, atol=0)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("seed", range(12))
+def test_dropout_draws_stocks_masks(target, no_tf32, seed):
+    draw, model, masks = random.Random(seed), TrainingModel(), []
+    x = y = model.convolve(model.input(5, 301), 5, 3, pads=(2, 0))
+    for _ in range(4):
+        y = model.convolve(y, 5, 3, pads=(1, 1))
+        y = model.activate(y, "leaky_relu", draw.choice([0, 0.1, 1]))
+        masks.append(Mask(301, draw.choice([0.1, 0.5]), draw.random() < 0.3))
+        y = model.dropout(y, masks[-1])
+        y = model.sum(*draw.sample([x, y], 2)) if draw.random() < 0.6 else y
+        y = model.activate(y, "leaky_relu", 0) if draw.random() < 0.5 else y
+    model.finish(model.crop(y, 7 * seed, 0))
+    (x,), leaves = prepare(model, target)
+    results = []
+    for run in lambda: train(model, [x, *masks]), lambda: model.stock([x]):
+        torch.manual_seed(seed)
+        (y,) = run()
+        gradients = torch.autograd.grad(y, leaves, torch.randn_like(y), create_graph=seed == 0)
+        results.append([y, *gradients])
+    assert relative_error(*results) < 1e-5
 
 
 def test_an_unused_output_leaves_its_weights_without_gradients():

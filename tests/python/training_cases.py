@@ -36,6 +36,13 @@ class TrainingModel(StepModel):
         y = self.graph.normalize(x, _network.BATCH, _network.Norm(EPS, gamma, beta))
         return self._unary(y, x, norm, weights)
 
+    def dropout(self, x, mask):
+        shape = self.channels[x], self.lengths[x]
+        drawn = self._note(self.graph.input(shape[0]), lambda *_: None, *shape)
+        y = self.graph.product(x, drawn)
+        self._unary(y, x, lambda t, _: functional.dropout(t.clone(), mask.p, inplace=mask.in_place))
+        return self._unary(self.graph.scale(y, 1 / (1 - mask.p)), y, lambda t, _: t)
+
     def unit(self, x, channels, k, d=1):
         """BatchNorm, a leaky ReLU and a convolution that keeps the length."""
         activated = self.activate(self.batch_norm(x), "leaky_relu", 0.1)

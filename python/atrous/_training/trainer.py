@@ -16,6 +16,7 @@ from atrous._interception import active_mode
 from atrous._native import CUMULATIVE_AVERAGE
 from atrous._network import BATCH, NO_STATISTICS, Entry, Network
 from atrous._norm import NormState
+from atrous._training.dropout import Mask
 from atrous._training.node import MisfitError, list_kept
 from atrous._training.nodes import Node, find_ancestors, read_nodes
 from atrous._training.pieces import Piece, cut, find_branches
@@ -69,7 +70,7 @@ class Trainer:
 
     def run(
         self,
-        inputs: Sequence[Tensor],
+        inputs: Sequence[Tensor | Mask],
         parameters: Sequence[Tensor | WeightNorm],
         norms: Sequence[NormState],
         flags: int,
@@ -82,9 +83,12 @@ class Trainer:
         pieces = self._cut()
         if self._declines(pieces, inputs, parameters, norms):
             return None
-        values = dict(zip(self._inputs, inputs, strict=True))
+        values: dict[int, Any] = dict(zip(self._inputs, inputs, strict=True))
+        for number, mask in values.items():
+            if type(mask) is Mask:
+                values[number] = mask.draw(values[self._inputs[0]], *self._nodes[number].options)
         is_whole = len(pieces) == 1 and len(pieces[0].graph.nodes) == len(self._nodes)
-        if not (is_whole or self._fits(inputs, parameters, flags)):
+        if not (is_whole or self._fits(list(values.values()), parameters, flags)):
             return None
         try:
             for piece in pieces:
@@ -112,7 +116,7 @@ class Trainer:
     def _declines(
         self,
         pieces: list[Piece],
-        inputs: Sequence[Tensor],
+        inputs: Sequence[Any],
         parameters: Sequence[Any],
         norms: Sequence[NormState],
     ) -> bool:
@@ -157,6 +161,7 @@ class Trainer:
         """A copy, where stock PyTorch would let the caller change x before the backward pass."""
         is_safe = (
             number not in self._fickle
+            or x.dtype is torch.bool
             or number in self._convolved
             or (x.requires_grad and number in self._saved_by_stock)
         )

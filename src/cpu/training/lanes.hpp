@@ -42,6 +42,16 @@ struct VectorLanes {
     return pack;
   }
 
+  [[gnu::noinline]] static Pack load_bytes(const std::uint8_t* row, int64_t end) {
+    std::uint8_t last[span_length]{};
+    if (end < span_length) row = static_cast<std::uint8_t*>(__builtin_memcpy(last, row, end));
+    Pack pack;
+    for (int i = 0; i < training::pack_size; ++i) {
+      pack.at[i] = __builtin_convertvector(load_flags(row + i * lanes), Floats);
+    }
+    return pack;
+  }
+
   [[gnu::noinline]] static void store(DataType type, std::uintptr_t row, int64_t end,
                                       const Pack& pack) {
     const MutablePatch target{element(type, row, 0), 0};

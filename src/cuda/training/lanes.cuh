@@ -49,6 +49,15 @@ struct WarpLanes : Scalars {
     return pack;
   }
 
+  __device__ static Pack load_bytes(const std::uint8_t* row, std::int64_t end) {
+    const int room = in_span(end) - lane_index();
+    Pack pack;
+    training::for_each_in_pack([&](int i) {
+      pack.at[i] = count * i < room && row[lane_index() + count * i] != 0 ? 1.F : 0.F;
+    });
+    return pack;
+  }
+
   __device__ static void store(DataType type, std::uintptr_t row, std::int64_t end,
                                const Pack& pack) {
     const int room = in_span(end) - lane_index();

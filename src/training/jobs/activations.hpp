@@ -25,14 +25,26 @@ ATROUS_INLINE auto rectify(float slope, Pack<Values>& pack) {
   return signs;
 }
 
-/// result = post(mid(norm(x)) + addend), for leaky ReLUs. Their signs are all that the backward
-/// pass needs. Everything but x is optional.
+/// Multiplies by a mask of bytes, if there is one, and by a gain.
+struct Dropout {
+  Signal mask{};
+  float gain = 1;
+
+  template <class Values>
+  ATROUS_INLINE void apply(const Pack<Values>& kept, Pack<Values>& pack) const {
+    if (mask.data != nullptr) for_each_in_pack([&](int i) { pack.at[i] *= kept.at[i] * gain; });
+  }
+};
+
+/// result = post(dropout(mid(norm(x))) + addend), for leaky ReLUs. Their signs are all that the
+/// backward pass needs. Everything but x is optional.
 struct Rectify {
   Extent extent{};
   Signal x{};
   const ChannelNorm* norm = nullptr;
   float mid_slope = 1;
   std::uint8_t* mid_signs = nullptr;
+  Dropout dropout{};
   Signal addend{};
   float post_slope = 1;
   std::uint8_t* post_signs = nullptr;
@@ -44,11 +56,13 @@ struct Rectify {
     for_each_span<Lanes>(extent, place, [&](auto span) {
       auto values = span.read(x);
       const auto more = span.read(addend);
+      const auto kept = span.read_bytes(dropout.mask);
       if (norm != nullptr) {
         for_each_in_pack(
             [&](int i) { values.at[i] = (values.at[i] - own.mean) * own.scale + own.shift; });
       }
       if (mid_slope != 1) span.write_signs(mid_signs, rectify<Lanes>(mid_slope, values));
+      dropout.apply(kept, values);
       if (addend.data != nullptr) for_each_in_pack([&](int i) { values.at[i] += more.at[i]; });
       if (post_slope != 1) span.write_signs(post_signs, rectify<Lanes>(post_slope, values));
       span.write(result, values);
@@ -56,12 +70,14 @@ struct Rectify {
   }
 };
 
-/// A leaky ReLU's gradient, from its signs, plus an optional addend.
+/// The gradient of a leaky ReLU, from its signs, and of a dropout after it, plus an addend. Each of
+/// the three is optional.
 struct RectifierGradient {
   Extent extent{};
   Signal dy{};
   float slope = 0;
   const std::uint8_t* signs = nullptr;
+  Dropout dropout{};
   Signal addend{};
   MutableSignal dx{};
 
@@ -69,9 +85,11 @@ struct RectifierGradient {
   ATROUS_INLINE void run(Place place) const {
     using Values = typename Lanes::Math::Values;
     for_each_span<Lanes>(extent, place, [&](auto span) {
-      const auto passes = span.read_signs(signs);
-      const auto gradients = span.read(dy);
+      const auto passes = signs == nullptr ? ~typename Lanes::Flags{} : span.read_signs(signs);
+      const auto kept = span.read_bytes(dropout.mask);
+      auto gradients = span.read(dy);
       auto totals = span.read(addend);
+      dropout.apply(kept, gradients);
       for_each_in_pack([&](int i) {
         const Values damped = slope == 0 ? Values{} : gradients.at[i] * slope;
         totals.at[i] += (passes & (1 << i)) != 0 ? gradients.at[i] : damped;

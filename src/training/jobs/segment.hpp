@@ -4,6 +4,7 @@
 //   Math                       as in pass_activations.hpp
 //   Flags                      an integer for each lane
 //   load(type, row, range)     a Pack of a row's first positions, with zeros outside the range
+//   load_bytes(row, end)       the same of a row of bytes
 //   store(type, row, end, pack)
 //   load_flags(bytes), store_flags(bytes, flags)     a byte for each lane
 //   sum(values)                over the lanes, the same in each
@@ -97,6 +98,13 @@ struct Span {
     const int64_t end = held.end < extent.length ? held.end : extent.length;
     return Lanes::load(type, address(signal, type, row, first - held.first),
                        {held.first - first, end - first});
+  }
+
+  [[nodiscard]] ATROUS_INLINE Pack<Values> read_bytes(Signal signal) const {
+    if (signal.data == nullptr) return {};
+    const int64_t offset = sample * signal.batch_stride + channel * signal.channel_stride + first;
+    return Lanes::load_bytes(static_cast<const std::uint8_t*>(signal.data) + offset,
+                             extent.length - first);
   }
 
   /// Does nothing for an absent signal.
