@@ -54,7 +54,7 @@ STEPS = [
     *("B + m.linear(F.gelu(m.layer(A.mT))).mT", "m.linear(A.mT).mT + B", "A.contiguous()"),
     *("A + B[:1]", "A * (B > -99)", "A.flip(1)", "A.mul_(B.sigmoid())", "A[:, :]", "m.inner(A)"),
     *("m.conv(A).relu_().add_(B)", "F.pad(A[..., 1:], (0, 1), 'replicate')", "A + B"),
-    "m.linear(m.conv(A).mT).mT",
+    *("m.linear(m.conv(A).mT).mT", "F.dropout(A.tanh(), 0.2)", "F.dropout(A, 0.4, inplace=True)"),
 ]
 CONDITIONS = [
     *("m.flag", "not m.training", "m.gain > 1", "m.config.slope < 0.15", "mask is None"),

@@ -437,3 +437,15 @@ def test_torchscript_functions(function, monkeypatch):
     twins = Twins(around(lambda m, x: scripted(x, x.sigmoid(), torch.IntTensor([HALF]))))
     twins.check(signal())
     assert ("as written" in twins.report()) == (function is calls_a_helper)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_dropout_draws_stock_masks(in_place, device):
+    def step(m, x):
+        y = F.dropout(m.step(F.dropout(x, 0.3, inplace=in_place)), 0.5)
+        y += torch.rand_like(m.beta)
+        return F.dropout(F.dropout(y.tanh(), 0.2)[..., 1:], 0.1)
+
+    twins = Twins(around(step, conv(stride=2)).to(device))
+    assert_same(twins.stock, twins.fused, signal().to(device))
+    assert "dropout, conv(stride 2, dilation 2), dropout" in twins.report()

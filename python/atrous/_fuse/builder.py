@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,6 +21,13 @@ AUTOCAST = Obstacle("autocast keeps it in float32", "Convert the model and its i
 Transform = Callable[[Tensor], Tensor]
 
 
+class Dropout(NamedTuple):
+    place: int  # Of its mask, among all inputs.
+    length: Extent
+    p: float
+    in_place: bool
+
+
 class Refusal(Exception):
     """Its arguments are an `Obstacle`'s."""
 
@@ -29,6 +36,7 @@ class Builder:
     def __init__(self, stretch: Stretch, setting: Setting) -> None:
         self.graph, self.lengths = _network.Graph(), Lengths(len(stretch.signals))
         self.inputs: list[int] = []  # The signal that each of the graph's inputs is.
+        self.dropouts: list[Dropout] = []  # Their masks are further inputs.
         self.picks: list[tuple[int, Transform | None]] = []  # Its parameters, among the values.
         self.refused: dict[Node, Obstacle] = {}
         self.results: dict[Node, Any] = {}

@@ -29,10 +29,11 @@ from atrous._native import (
 )
 from atrous._norm import NormState, read_norm
 from atrous._sync_norm import shares_statistics
-from atrous._training import Trainer, WeightNorm, may_train
+from atrous._training import Mask, Trainer, WeightNorm, may_train
 from atrous._training.weight_norm import evaluate
 
-_MOST_PLANS = 64  # Paddings that depend on the length need one for each value.
+# Paddings that depend on the length need one for each remainder of the total stride.
+_MOST_PLANS = 512
 _UNKNOWN = object()
 _SIGNAL_TYPES = frozenset((Tensor, nn.Parameter))
 
@@ -76,7 +77,8 @@ class NetworkStep:
             and _SIGNAL_TYPES.issuperset(map(type, signals))
         ):
             return None
-        trains = batch_norms or (is_grad_enabled() and _any_requires_grad(*signals, *values))
+        needs_gradient = is_grad_enabled() and _any_requires_grad(*signals, *values)
+        trains = needs_gradient or batch_norms or self._stretch.has_dropout
         if trains and not (may_train() and _statistics_are_constants(values[len(parameters) :])):
             return None
         narrow = None if usual else autocast_type(signals[0])
@@ -120,7 +122,8 @@ class NetworkStep:
         flags = _backends.forced | tf32_flag(inputs[0]) | is_autocast * AUTOCAST
         try:
             if batch_norms is not None:
-                outputs = self._trainer(plan).run(inputs, parameters, batch_norms, flags)
+                with_masks = _with_masks(plan, inputs, signals) if plan.dropouts else inputs
+                outputs = self._trainer(plan).run(with_masks, parameters, batch_norms, flags)
             else:
                 parameters = evaluate(parameters) if plan.gains else parameters
                 outputs = plan.network.run(inputs, parameters, flags)
@@ -143,7 +146,10 @@ class NetworkStep:
     def _trainer(self, plan: Plan) -> Trainer:
         if plan.trainer is None:
             signals = self._stretch.signals
-            inputs = signals if plan.inputs is None else [signals[index] for index in plan.inputs]
+            indices = range(len(signals)) if plan.inputs is None else plan.inputs
+            inputs: list[Node | None] = [signals[index] for index in indices]
+            for dropout in plan.dropouts:
+                inputs.insert(dropout.place, None)
             plan.trainer = Trainer(plan.network, _steady(inputs), _steady(self._stretch.outputs))
         return plan.trainer
 
@@ -176,8 +182,18 @@ def _statistics_are_constants(of_norms: list[Any]) -> bool:
     return not _any_requires_grad(*of_norms[2::4], *of_norms[3::4])
 
 
-def _steady(tensors: list[Node]) -> list[int]:
-    return [index for index, tensor in enumerate(tensors) if not may_change(tensor)]
+def _steady(tensors: Sequence[Node | None]) -> list[int]:
+    """None is a mask."""
+    return [index for index, x in enumerate(tensors) if x is None or not may_change(x)]
+
+
+def _with_masks(plan: Plan, inputs: Sequence[Tensor], signals: Sequence[Tensor]) -> list[Any]:
+    extents = [dropout.length for dropout in plan.dropouts]
+    lengths = plan.lengths.evaluate(extents, [x.shape for x in signals])
+    with_masks: list[Any] = list(inputs)
+    for (place, _, p, in_place), length in zip(plan.dropouts, lengths, strict=True):
+        with_masks.insert(place, Mask(length, p, in_place))
+    return with_masks
 
 
 def _with_copies(tensors: Sequence[Tensor], indices: list[int]) -> list[Tensor]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from atrous import _layer
 from atrous._fuse import convolutions
-from atrous._fuse.graph import CONVOLUTIONS, Kind, Node, nodes_in
+from atrous._fuse.graph import CONVOLUTIONS, MAKE_A_TENSOR, Kind, Node, nodes_in
 from atrous._fuse.matching import Block
 from atrous._layer import IDENTITY, Activation
 from atrous._network import PADDING_MODES
@@ -101,6 +101,10 @@ def _name_and_options(node: Node) -> tuple[str, dict[str, Any]] | None:
     if node.kind is Kind.CONTIGUOUS:
         return "contiguous", {}
     name, options = node.call
+    if name == "dropout":
+        # The numbers that PyTorch draws depend on the strides, and a view's aren't known.
+        is_known = type(options["p"]) is float and 0 < options["p"] < 1 and _is_dense(node.source)
+        return (name, options) if is_known else None
     if node.kind is Kind.VIEW:
         return None if any(nodes_in(options)) else (name, options)
     return _step(node, name, options) if node.kind is Kind.STEP else None
@@ -129,6 +133,12 @@ def _step(node: Node, name: str, options: dict[str, Any]) -> tuple[str, dict[str
     has_its_weight = name in ("prelu", "linear") and weights[0] is not None
     is_known = has_its_weight or name in ("glu", "neg", "square")
     return (name, options) if is_known or (name == "exp" and _is_filled(node.source)) else None
+
+
+def _is_dense(node: Node) -> bool:
+    if node.in_place:
+        return _is_dense(node.source)
+    return node.kind in (*MAKE_A_TENSOR, Kind.CONTIGUOUS) or node.call.name == "dropout"
 
 
 def _is_filled(node: Node) -> bool:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from atrous import _network
-from atrous._fuse.builder import Transform
+from atrous._fuse.builder import Dropout, Transform
 from atrous._fuse.graph import Kind, Node
 from atrous._fuse.matching import may_change
 from atrous._fuse.signals import Extent, Layout, Lengths, Signal
@@ -27,6 +27,7 @@ class Plan:
     network: _network.Network
     dtype: torch.dtype
     inputs: list[int] | None  # Among the signals. None if it takes them all as they are.
+    dropouts: list[Dropout]
     places: list[int]  # Of its parameters, among the values.
     transforms: list[tuple[int, Transform]]  # For some of its parameters.
     gains: list[tuple[int, int]]  # For those under weight norm, the gain's place.
@@ -56,6 +57,7 @@ def finish(stretch: Stretch, translation: Translation, setting: Setting) -> Plan
         translation.graph.finish(ends),
         setting.dtype,
         None if are_ready else translation.inputs,
+        translation.dropouts,
         places,
         [(i, transform) for i, (_, transform) in enumerate(translation.picks) if transform],
         [(index, gains[place]) for index, place in enumerate(places) if place in gains],
@@ -119,8 +121,7 @@ class NetworkCall(NamedTuple):
     def entries(self) -> Iterator[Entry]:
         """One for each layer, with the arithmetic that the model as written would do."""
         batch, layers = self._inputs()[0].shape[0], self.plan.layers
-        given = [(1, *shape)[-1] for shape in self.shapes]
-        lengths = self.plan.lengths.evaluate([length for length, _ in layers], given)
+        lengths = self.plan.lengths.evaluate([length for length, _ in layers], self.shapes)
         for site, length, (_, each) in zip(self.sites, lengths, layers, strict=True):
             yield site, batch * length * each, None
 

@@ -221,9 +221,11 @@ def is_safe(region: Region, part: Part) -> bool:
     if len(part.nodes) > 1 or not node.in_place:
         return True
     source = node.source
-    if not isinstance(source, Node) or source.kind not in MAKE_A_TENSOR:
+    if not isinstance(source, Node):
         return False
     if source not in region.nodes:
-        return is_scratch(source)
+        return source.kind in MAKE_A_TENSOR and is_scratch(source)
+    if source.kind not in MAKE_A_TENSOR and source.call.name != "dropout":
+        return False
     earlier = (user for user in source.users if user is not node)
     return all(user in region.nodes and user.kind in MAKE_A_TENSOR for user in earlier)

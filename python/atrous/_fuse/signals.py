@@ -32,8 +32,9 @@ class Lengths:
         number = self._signals + len(self._derived)
         return Extent(self._derived.setdefault((function, *args), number))
 
-    def evaluate(self, extents: Sequence[Extent], of_signals: Sequence[int]) -> list[int]:
-        known = list(of_signals)
+    def evaluate(self, extents: Sequence[Extent], shapes: Sequence[Sequence[int]]) -> list[int]:
+        """`shapes` are those of the signals."""
+        known = [shape[-1] if shape else 1 for shape in shapes]
         for function, *args in self._derived:
             known.append(function(*_values(args, known)))
         return _values(extents, known)

@@ -42,6 +42,7 @@ class Stretch:
                 self.passed.append(weight.call.options["g"])
         self.sizes = [node for node in options if node.kind is Kind.SIZE]
         self.norms = [operation.norm for operation in operations if operation.norm is not None]
+        self.has_dropout = any(operation.name == "dropout" for operation in operations)
         self.has_linear_layers = any(operation.name == "linear" for operation in operations)
 
 

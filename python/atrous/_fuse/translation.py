@@ -14,7 +14,7 @@ from torch import Tensor
 from atrous import _layer, _network
 from atrous._fuse import convolutions
 from atrous._fuse.arithmetic import Arithmetic
-from atrous._fuse.builder import AUTOCAST, SHAPES, Refusal
+from atrous._fuse.builder import AUTOCAST, SHAPES, Dropout, Refusal
 from atrous._fuse.graph import Geometry, Node, Obstacle, piece_sizes
 from atrous._fuse.operations import Operation
 from atrous._fuse.signals import Extent, Layout, Precision, Signal
@@ -28,6 +28,7 @@ _TF32 = Obstacle(
     "PyTorch is faster in float32 without TF32",
     "Use float16 or bfloat16, or allow TF32 for both convolutions and matrix products.",
 )
+_DRAWS = Obstacle("its input is not contiguous", "Make that contiguous.")
 _TRAINS = Obstacle("it uses batch statistics", "Call eval() on the model.")
 
 
@@ -232,6 +233,18 @@ class Translation(Arithmetic):
         value, gate = self._pieces(x, [x.channels // 2] * 2, dim)
         opened = self.graph.activate(gate.number, Activation(_layer.SIGMOID, 1.0))
         return value.laid_out_anew()._replace(number=self.graph.product(value.number, opened))
+
+    def _dropout(self, x: Signal, p: float) -> Signal:
+        if self._setting.is_frozen:
+            raise Refusal("it is active", "Call eval() on the model.")
+        if x.is_transposed or x.layout is not Layout.ROWS:
+            self._refuse(_DRAWS)
+        elif x.precision is not Precision.SAME:
+            self._refuse(AUTOCAST)
+        place = len(self.inputs) + len(self.dropouts)
+        self.dropouts.append(Dropout(place, x.length, p, self._node.in_place))
+        kept = self.graph.product(x.number, self.graph.input(x.channels))
+        return x._replace(number=self.graph.scale(kept, 1 / (1 - p)))
 
     def _softmax(self, x: Signal, dim: Any, log: bool = False) -> Signal:
         self._over_channels(x, dim)

@@ -164,6 +164,9 @@ def _known(name: str, call: dict[str, Any], in_place: bool) -> Meaning | None:
         return Meaning(kind, Convolution(call["weight"], call["bias"], name != "conv1d", found))
     if name == "contiguous":
         return Meaning(Kind.CONTIGUOUS)
+    if name == "dropout" and call["training"] is call["train"] is True:
+        # It draws random numbers, so nothing may pass it.
+        return Meaning(Kind.OTHER, Call(name, {"p": call["p"]}), in_place)
     if (activation := _activation(name, call)) is not None:
         return Meaning(Kind.ACTIVATION, activation, in_place)
     if name == "pad" and (meaning := _padding(call)):

@@ -18,7 +18,9 @@ from atrous._fuse.graph import CONVOLUTIONS, Kind, Node, nodes_in, piece_sizes
 Rule = Generator[tuple[Any, ...], Any, Any]
 
 _ALIKE = {Kind.NORM, Kind.ACTIVATION, Kind.CONTIGUOUS}
-_COPIES = {"to", "type_as", "float", "half", "detach", "clone", "flip", "abs", "_weight_norm"}
+_COPIES = {
+    *("to", "type_as", "float", "half", "detach", "clone", "flip", "abs", "dropout", "_weight_norm")
+}
 
 
 class Shapes:
