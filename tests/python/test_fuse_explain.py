@@ -160,7 +160,7 @@ def test_it_follows_hooks_and_modes():
     assert row(report, "0.conv1") == "norm, leaky_relu(0.1), conv(dilation 2)"
     assert row(report, "1.conv1") == "conv(dilation 2)"
     model = atrous.fuse(CausalBlock())
-    assert ", add" not in atrous.explain(model.train())
+    assert "dropout, add" in atrous.explain(model.train())
     expected = "relu, conv(dilation 4, padding 8 and 0), relu, add, relu"
     assert row(atrous.explain(model.eval()), "convs.1") == expected
 
@@ -209,10 +209,10 @@ def test_reasons(forward, path, text):
 )
 def test_steps_that_only_a_network_takes(forward, in_a_network, in_a_block):
     model = atrous.fuse(build(forward, norm=norm(), conv=conv(3, 1)))
-    model(signal())
+    with torch.no_grad():
+        model.eval()(signal())
     assert row(atrous.explain(model), "conv") == in_a_network
-    with torch.autograd.graph.save_on_cpu():  # It must see each saved tensor.
-        model(signal())
+    model(signal())  # One convolution is not trained as a network.
     assert in_a_block in row(atrous.explain(model), "conv")
 
 

@@ -376,7 +376,7 @@ def test_changes_are_seen(name):
 )
 def test_the_caller_may_overwrite_what_stock_does_not_save(step):
     def forward(m, x):
-        y = m.first(step(m, x)).tanh() + 0.0
+        y = m.first(m.first(step(m, x))).tanh() + 0.0
         x.mul_(2)
         return y.clamp_(max=0.5)
 
@@ -449,3 +449,11 @@ def test_dropout_draws_stock_masks(in_place, device):
     twins = Twins(around(step, conv(stride=2)).to(device))
     assert_same(twins.stock, twins.fused, signal().to(device))
     assert "dropout, conv(stride 2, dilation 2), dropout" in twins.report()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_a_wide_strided_layer_is_left_where_pytorch_is_faster(dtype):
+    twins = Twins(nn.Conv1d(512, 8, 3, 2).to("cuda", dtype))
+    twins.check(signal(9, 512).to("cuda", dtype))
+    assert ("PyTorch is faster" in twins.report()) == (dtype is torch.float32)

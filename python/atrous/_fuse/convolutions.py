@@ -19,8 +19,8 @@ _VARIES = Obstacle(
     "Give it constants that don't depend on the input's shape.",
 )
 _NEEDS_A_NETWORK = (
-    "Strided, transposed and depthwise convolutions are fused in a plain eager call, outside "
-    "checkpoints, on a batch of float32, bfloat16 or float16."
+    "Strided, transposed and depthwise convolutions are fused in a plain eager call, on a batch of "
+    "float32, bfloat16 or float16. In training they need a second layer, and no checkpoint."
 )
 _GROUPS = "Only groups=1, and one filter for each channel, are fused."
 _TRANSPOSED = (

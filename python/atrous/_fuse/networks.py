@@ -79,13 +79,15 @@ class NetworkStep:
             return None
         needs_gradient = is_grad_enabled() and _any_requires_grad(*signals, *values)
         trains = needs_gradient or batch_norms or self._stretch.has_dropout
+        if trains and self._stretch.is_one_layer:  # A block, or PyTorch, takes less of the host.
+            return None
         if trains and not (may_train() and _statistics_are_constants(values[len(parameters) :])):
             return None
         narrow = None if usual else autocast_type(signals[0])
         try:
             factors = [(x.shape, x.dtype) for x in parameters[: self._stretch.factor_count]]
-            tf32 = self._stretch.has_linear_layers and _all_may_use_tf32()
-            key = describe(signals), sizes, tuple(settings), narrow, tf32, *factors
+            linear = (bool(trains), _all_may_use_tf32()) if self._stretch.has_linear_layers else ()
+            key = describe(signals), sizes, tuple(settings), narrow, linear, *factors
         except (RuntimeError, AttributeError):  # Such as for a nested tensor, or None.
             return None
         if (plan := self._plans.get(key, _UNKNOWN)) is _UNKNOWN:
@@ -154,7 +156,7 @@ class NetworkStep:
         return plan.trainer
 
     def _plan(self, key: tuple[Any, ...], signals: Sequence[Tensor], values: list[Any]) -> Any:
-        described, sizes, settings, narrow, tf32 = key[:5]
+        described, sizes, settings, narrow, linear = key[:5]
         operands = [Operand(*fields) for fields in described]
         pairs = zip(signals, operands, strict=True)
         main = next((x for x, of in pairs if of.has_batch and of.dtype in KERNEL_TYPES), None)
@@ -162,9 +164,9 @@ class NetworkStep:
         if main is not None and tensor_reason(main) is None:
             norms = [norm_settings(*fields) for fields in settings]
             dtype, is_autocast = narrow or main.dtype, narrow is not None
-            setting = Setting(operands, values, sizes, norms, dtype, main.device, is_autocast)
-            if dtype is torch.float32 and main.is_cuda and not tf32:
-                setting = setting._replace(takes_linear_layers=False)
+            setting = Setting(
+                operands, values, sizes, norms, dtype, main.device, is_autocast, *linear
+            )
             translation = Translation(self._stretch, setting)
             translation.run()
             if translation.refused:

@@ -42,6 +42,9 @@ class Stretch:
                 self.passed.append(weight.call.options["g"])
         self.sizes = [node for node in options if node.kind is Kind.SIZE]
         self.norms = [operation.norm for operation in operations if operation.norm is not None]
+        self.is_one_layer = (
+            sum(operation.name in ("conv", "linear") for operation in operations) == 1
+        )
         self.has_dropout = any(operation.name == "dropout" for operation in operations)
         self.has_linear_layers = any(operation.name == "linear" for operation in operations)
 
@@ -77,7 +80,8 @@ class Setting(NamedTuple):
     dtype: torch.dtype  # The network's.
     device: torch.device
     is_autocast: bool = False
-    takes_linear_layers: bool = True
+    trains: bool = False  # These two are set only where there are linear layers.
+    linear_may_use_tf32: bool = False
     is_frozen: bool = False  # Layouts don't matter, and parameters are prepared only once.
 
 

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from atrous import _layer, _network
-from atrous._fuse import convolutions
+from atrous._fuse import convolutions, slower
 from atrous._fuse.arithmetic import Arithmetic
 from atrous._fuse.builder import AUTOCAST, SHAPES, Dropout, Refusal
 from atrous._fuse.graph import Geometry, Node, Obstacle, piece_sizes
@@ -24,10 +24,6 @@ from atrous._network import Norm
 
 _AXES = "A network takes this step over the channels of a (batch, channel, position) tensor."
 _LAYOUT = Obstacle("its result has the layout of an unusual operand", "Make that contiguous.")
-_TF32 = Obstacle(
-    "PyTorch is faster in float32 without TF32",
-    "Use float16 or bfloat16, or allow TF32 for both convolutions and matrix products.",
-)
 _DRAWS = Obstacle("its input is not contiguous", "Make that contiguous.")
 _TRAINS = Obstacle("it uses batch statistics", "Call eval() on the model.")
 
@@ -96,6 +92,10 @@ class Translation(Arithmetic):
         elif y.layout is Layout.UNKNOWN and not self._setting.is_frozen:
             self._refuse(_LAYOUT)
 
+    def _refuse_if(self, is_slower: Obstacle | None) -> None:
+        if is_slower is not None and not self._setting.is_frozen:
+            self._refuse(is_slower)
+
     def _in_rows(self, x: Signal) -> int:
         if x.is_transposed:
             raise Refusal("its input has the channels last", _AXES)
@@ -122,6 +122,9 @@ class Translation(Arithmetic):
         found = convolutions.form_of(geometry, shape)
         if isinstance(found, Obstacle):
             raise Refusal(*found)
+        if len(self._stretch.operations) == 1:
+            dtype, device = self._setting.dtype, self._setting.device
+            self._refuse_if(slower.of_a_lone_convolution(dtype, device, shape, geometry))
         dilation, left, right = found.layer[:3]
         found = found._replace(layer=Layer(dilation, left + padding[0], right + padding[1], pre))
         layer, stride, form = found
@@ -139,8 +142,11 @@ class Translation(Arithmetic):
     def _linear(self, x: Signal, weight: Node, bias: Node | None) -> Signal:
         shape = self._tensor(weight).shape
         self._over_channels(x, -1 if len(shape) == 2 else None)
-        if not self._setting.takes_linear_layers:
-            self._refuse(_TF32)
+        setting = self._setting
+        context = setting.trains, setting.linear_may_use_tf32
+        self._refuse_if(
+            slower.of_a_linear_layer(setting.dtype, setting.device, shape.numel(), *context)
+        )
         self.picks.append((self._places[weight], _as_filters))
         self._pick(bias)
         self.convolution_of_layer.append(max(0, len(self.layers) - 1))
