@@ -188,7 +188,7 @@ struct Targets {
 Tensors train_backward(const Tensor& graph, const Tensors& inputs, const Tensors& parameters,
                        const Wanted& goals, std::int64_t flags, std::int64_t references,
                        const Tensors& saved, const Tensors& dys, const Wanted& has_dy,
-                       const Wanted& wanted) {
+                       bool uses_up_saved, const Wanted& wanted) {
   TrainingCall training(graph, inputs, parameters, goals, {flags}, references);
   if (!training.schedule) refuse("an input has changed its shape since the forward pass");
   const TrainingSchedule& schedule = *training.schedule;
@@ -227,7 +227,7 @@ Tensors train_backward(const Tensor& graph, const Tensors& inputs, const Tensors
 
   Targets targets(training, inputs, parameters, wanted, gradient_batch);
   const TrainingArgs args{{input_signals, training.weights, outputs}, blocks};
-  const GradientArgs gradients{output_gradients, targets.inputs, targets.weights};
+  const GradientArgs gradients{output_gradients, targets.inputs, targets.weights, uses_up_saved};
   Call& call = training.call;
   schedule.backward(
       args, gradients,
@@ -251,7 +251,8 @@ STABLE_TORCH_LIBRARY_FRAGMENT(atrous, library) {
       ("_train_forward" + shared + ", Tensor(a!)[] buffers, float[] norm_settings) -> Tensor[]")
           .c_str());
   library.def(("_train_backward" + shared +
-               ", Tensor[] saved, Tensor[] dys, int[] has_dy, int[] wanted) -> Tensor[]")
+               ", Tensor[] saved, Tensor[] dys, int[] has_dy, bool uses_up_saved, int[] wanted) -> "
+               "Tensor[]")
                   .c_str());
 }
 

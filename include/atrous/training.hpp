@@ -39,7 +39,7 @@ struct NormUpdate {
 /// Both passes get the same.
 struct TrainingArgs {
   NetworkArgs network{};
-  /// The memory that goes from one pass to the other, in blocks aligned to 16 bytes.
+  /// The memory that goes from one pass to the other, in blocks aligned as a workspace.
   std::span<void* const> saved{};
   /// Empty, or one for each node that has weights. Only the forward pass looks at them.
   std::span<const NormUpdate> updates{};
@@ -58,6 +58,8 @@ struct GradientArgs {
   std::span<const Signal> outputs{};
   std::span<const MutableSignal> inputs{};
   std::span<const LayerGradients> weights{};
+  /// Lets the pass work in saved blocks that it has done with. It then can't run again.
+  bool uses_up_saved = false;
 };
 
 namespace training {
@@ -81,7 +83,6 @@ class TrainingSchedule {
   [[nodiscard]] std::size_t backward_workspace_bytes(const TrainingArgs& args,
                                                      const GradientArgs& gradients,
                                                      const Context& context) const;
-  /// Leaves the saved memory as it is, so it can run again.
   void backward(const TrainingArgs& args, const GradientArgs& gradients,
                 const Context& context) const;
 

@@ -96,7 +96,7 @@ def _multipliers(
     y, *saved = results
     dy = _gradient(target, _FROM_ROWS[whole.output_layout](y[-len(x) :]))
     dy = _TO_ROWS[whole.output_layout](dy).repeat_interleave(count, 0)
-    return _FROM_ROWS[whole.input_layout](run_backward(*call, saved, [dy], [True], goals)[0])
+    return _FROM_ROWS[whole.input_layout](run_backward(*call, saved, [dy], [True], True, goals)[0])
 
 
 def _gradient(target: Callable[[Tensor], Tensor], outputs: Tensor) -> Tensor:

@@ -49,21 +49,20 @@ View whole(const Program& program, int tensor) {
   return {.tensor = tensor, .channels = program.channels[tensor]};
 }
 
-/// For each operation, the inputs that it is the first to read.
-std::vector<std::vector<std::size_t>> find_first_reads(const Run& run) {
-  std::vector<std::vector<std::size_t>> inputs(run.program.operations.size());
-  std::vector<bool> is_read(run.program.inputs.size());
-  for (std::size_t i = 0; i < inputs.size(); ++i) {
-    const Operation& operation = run.program.operations[i];
-    if (kind_of(operation) == Kind::measure) continue;
-    operation.for_each_operand([&](View view) {
-      const Storage& storage = run.plan.storage[view.tensor];
-      if (storage.home != Storage::Home::input || is_read[storage.index]) return;
-      is_read[storage.index] = true;
-      inputs[i].push_back(storage.index);
-    });
+/// For each operation, the tensors that the backward pass meets there for the last time.
+std::vector<std::vector<int>> find_last_uses(const Program& program) {
+  std::vector<std::vector<int>> tensors(program.operations.size());
+  std::vector<bool> is_met(program.channels.size());
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const Operation& operation = program.operations[i];
+    const auto meet = [&](View view) {
+      if (!is_met[view.tensor]) tensors[i].push_back(view.tensor);
+      is_met[view.tensor] = true;
+    };
+    if (kind_of(operation) != Kind::measure) operation.for_each_operand(meet);
+    if (reads_own_result(operation)) meet({operation.result});
   }
-  return inputs;
+  return tensors;
 }
 
 void write_zeros(Run& run, const std::vector<graph::Parameter>& parameters,
@@ -156,18 +155,22 @@ void run_backward(Run& run, const GradientArgs& gradients) {
     return backward.all_of(whole(program, program.inputs[input]));
   };
 
-  const auto first_reads = find_first_reads(run);
+  const auto last_uses = find_last_uses(program);
   for (std::size_t i = program.operations.size(); i-- > 0;) {
     const Operation& operation = program.operations[i];
     if (backward.gradients.has_any(operation.result)) {
-      for (const std::size_t input : first_reads[i]) {
-        backward.gradients.offer(all_of_input(input), gradients.inputs[input]);
+      for (const int tensor : last_uses[i]) {
+        const Storage& storage = run.plan.storage[tensor];
+        if (storage.home != Storage::Home::input) continue;
+        backward.gradients.offer(all_of_input(storage.index), gradients.inputs[storage.index]);
       }
       operation.for_each_operand([&](View view) { remake(run, view); });
       differentiate(backward, operation);
       backward.mark_written(operation);
     }
     run.release(operation.result);
+    if (!gradients.uses_up_saved) continue;
+    for (const int tensor : last_uses[i]) run.recycle(tensor);
   }
 
   for (std::size_t i = 0; i < program.inputs.size(); ++i) {

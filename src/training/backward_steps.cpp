@@ -171,7 +171,7 @@ void differentiate_activation(Backward& backward, const Operation& operation) {
   const Block parts = has_any(targets) ? run.take_bytes(extent.segments() * sizeof(Sums)) : nullptr;
   const ActivationGradient job{.extent = extent,
                                .function = function_of(run, step),
-                               .kept = keeps_output(step.settings.activation)
+                               .kept = reads_own_result(operation)
                                            ? Signal(run.result_of(operation))
                                            : run.operand_of(operation, operation.x),
                                .dy = dy.signal,

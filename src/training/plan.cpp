@@ -7,7 +7,6 @@
 #include "graph/refuse.hpp"
 #include "graph/weights.hpp"
 #include "training/dropout.hpp"
-#include "training/jobs/activations.hpp"
 
 namespace atrous::training {
 namespace {
@@ -22,9 +21,6 @@ constexpr double max_elements = 0x1p52;
 /// A residual's gradient is the layer kernel's addend only if it covers the same positions as dx.
 /// Otherwise it takes a pass, which a small saving of positions does not make up for.
 constexpr double whole_share = 0.75;
-
-/// The backward pass holds about this many gradients at once.
-constexpr std::size_t live_gradients = 3;
 
 void check(const Plan& plan) {
   const Program& program = *plan.program;
@@ -97,11 +93,9 @@ class Keeper {
     }
     if (kind == Kind::drop) keep_for_dropout(operation);
     if (kind == Kind::rectify) notes.mid_signs = note_signs(operation);
-    if (kind == Kind::softmax) keep({operation.result});
     if (kind == Kind::filter && trains(operation)) keep(operation.x);
-    if (kind == Kind::activate) {
-      keep(keeps_output(step_of(operation).settings.activation) ? View{operation.result}
-                                                                : operation.x);
+    if (kind == Kind::activate || kind == Kind::softmax) {
+      keep(reads_own_result(operation) ? View{operation.result} : operation.x);
     }
     if (kind == Kind::normalize &&
         (trains(operation) || measures(step_of(operation).settings.statistics))) {
@@ -198,7 +192,8 @@ void remake_phases(Plan& plan) {
   }
 }
 
-/// What the backward pass takes from its start, where stock PyTorch takes it as it frees the rest.
+/// What the backward pass takes from its start, where stock PyTorch takes it as it frees the rest:
+/// about one more gradient, and those of all weights.
 std::size_t overhead_bytes(const Plan& plan) {
   std::size_t largest = 0;
   std::size_t weights = plan.saved_bytes.front();
@@ -208,7 +203,7 @@ std::size_t overhead_bytes(const Plan& plan) {
     const Layer& layer = plan.program->layer_of(operation);
     weights += layer.in_channels * layer.out_channels * layer.kernel_size * sizeof(float);
   }
-  return live_gradients * largest + weights;
+  return largest + weights;
 }
 
 /// Gives up the results of a few steps whose operands are kept anyway, to make up for the overhead.
@@ -219,9 +214,8 @@ void remake_steps(Plan& plan) {
   for (const Operation& operation : plan.program->operations) {
     Storage& result = plan.storage[operation.result];
     const Kind kind = kind_of(operation);
-    const bool is_cheap =
-        kind == Kind::normalize || kind == Kind::pad ||
-        (kind == Kind::activate && !keeps_output(step_of(operation).settings.activation));
+    const bool is_cheap = kind == Kind::normalize || kind == Kind::pad ||
+                          (kind == Kind::activate && !reads_own_result(operation));
     if (freed >= overhead) return;
     if (is_cheap && result.is_kept && result.home == Home::workspace &&
         plan.storage[operation.x.tensor].is_kept) {

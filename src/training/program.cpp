@@ -4,6 +4,7 @@
 
 #include "graph/lowering.hpp"
 #include "graph/rewrites.hpp"
+#include "pass_activations.hpp"
 #include "training/dropout.hpp"
 
 namespace atrous::training {
@@ -86,6 +87,14 @@ Kind kind_of(const Operation& operation) {
   }
   if (operation.ending<Pass::Filter>() != nullptr) return Kind::filter;
   return operation.ending<Pass::Measure>() != nullptr ? Kind::measure : Kind::softmax;
+}
+
+bool reads_own_result(const Operation& operation) {
+  const Kind kind = kind_of(operation);
+  if (kind != Kind::activate) return kind == Kind::softmax;
+  return pass::with_definition<pass::ExactMath<float>>(
+      step_of(operation).settings.activation, 0, 0,
+      []<class Definition>(Definition) { return HasGradientAtOutput<Definition>; });
 }
 
 std::optional<int> weights_of(const Program& program, const Operation& operation) {

@@ -40,6 +40,9 @@ enum class Kind : std::uint8_t {
 
 Kind kind_of(const Operation& operation);
 
+/// Whether its gradient follows from its result, in place of its operand.
+bool reads_own_result(const Operation& operation);
+
 inline const graph::Step& step_of(const Operation& operation) {
   return operation.pass.steps.front();
 }

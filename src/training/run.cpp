@@ -45,7 +45,18 @@ Run::Run(const Plan& own_plan, const TrainingArgs& own_args, const Context& own_
   }
 }
 
+void Run::recycle(int tensor) {
+  const Storage& storage = plan.storage[tensor];
+  if (storage.home != Home::saved) return;
+  spare_blocks_.emplace(plan.saved_bytes[storage.index], args.saved[storage.index]);
+}
+
 Block Run::take_bytes(std::size_t bytes) {
+  if (const auto spare = spare_blocks_.lower_bound(bytes); spare != spare_blocks_.end()) {
+    const auto entry = *spare;
+    spare_blocks_.erase(spare);
+    return {entry.second, [this, entry](void* /*data*/) { spare_blocks_.insert(entry); }};
+  }
   const std::size_t offset = arena_.take(bytes);
   return {workspace_ + offset, [this, offset](void* /*data*/) { arena_.release(offset); }};
 }

@@ -1,6 +1,8 @@
 // What both passes share: memory, the tensors' places, and launches.
 #pragma once
 
+#include <map>
+
 #include "graph/arena.hpp"
 #include "graph/weights.hpp"
 #include "kernels.hpp"
@@ -34,6 +36,8 @@ class Run {
   /// Finds room for an operation's result, if it lives in the workspace.
   void house(const Operation& operation);
   void release(int tensor) { tensors_[tensor].buffer.block.reset(); }
+  /// Adds a tensor's saved block, if it has one, to the memory that `take` hands out.
+  void recycle(int tensor);
   [[nodiscard]] bool is_in_workspace(int tensor) const {
     return tensors_[tensor].buffer.block != nullptr;
   }
@@ -93,6 +97,7 @@ class Run {
   Context inner_;
   std::byte* workspace_;
   graph::Arena arena_;
+  std::multimap<std::size_t, void*> spare_blocks_;  // By their size.
   std::vector<Tensor> tensors_;
 };
 

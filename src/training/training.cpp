@@ -43,8 +43,8 @@ void check_both(const Plan& plan, const TrainingArgs& args, const Context& conte
   graph::check_weights(program, args.network.weights);
   for (std::size_t i = 0; i < args.saved.size(); ++i) {
     const auto address = reinterpret_cast<std::uintptr_t>(args.saved[i]);
-    if (plan.saved_bytes[i] > 0 && (address == 0 || address % alignof(ChannelNorm) != 0)) {
-      refuse("saved block ", i, " is missing, or not aligned to ", alignof(ChannelNorm), " bytes");
+    if (plan.saved_bytes[i] > 0 && (address == 0 || address % workspace_alignment != 0)) {
+      refuse("saved block ", i, " is missing, or not aligned to ", workspace_alignment, " bytes");
     }
   }
 }

@@ -57,8 +57,8 @@ struct TrainingCase {
     const Workspace workspace(context, schedule.forward_workspace_bytes(args(), context));
     schedule.forward(args(), workspace.context());
   }
-  void backward() {
-    const GradientArgs all{dy, dx, dweights};
+  void backward(bool uses_up_saved = false) {
+    const GradientArgs all{dy, dx, dweights, uses_up_saved};
     const Workspace workspace(context, schedule.backward_workspace_bytes(args(), all, context));
     schedule.backward(args(), all, workspace.context());
   }
@@ -116,7 +116,7 @@ TEST_P(OnEveryBackend, ANetworksGradientsMatchFiniteDifferences) {
     const auto [graph, lengths] = random_graph(random, {4, 30, true});
     TrainingCase training(graph, {2, lengths}, context());
     training.forward();
-    training.backward();
+    training.backward(round % 2 == 0);
     for (std::size_t i = 0; i < training.gradients.size(); ++i) {
       const Tensor& gradient = training.gradients[i];
       if (!gradient.present()) continue;

@@ -5,6 +5,8 @@ import warnings
 
 import pytest
 import torch
+from splice_data import random_dna
+from splice_network import FLANK, SpliceLogits, one_hot
 from torch import nn
 from torch.testing import assert_close
 
@@ -153,3 +155,28 @@ def test_bad_arguments_are_named():
     ]:
         with pytest.raises(ValueError, match=message):
             atrous.deep_lift(model, *arguments)
+
+
+def test_the_example_explains_a_site(run_example, ensemble, tmp_path):
+    (checkpoint, network), _ = ensemble.items()
+    bases = random_dna(40)
+    (tmp_path / "gene.fa").write_text(f">gene\n{bases}\n")
+    options = "--plot", tmp_path / "logo.svg", "--device", "cpu", "--shuffles", 1
+    output = run_example(
+        "plot_attributions", checkpoint, tmp_path / "gene.fa", "gene:25", "donor", *options
+    )
+    rows = [row.split("\t") for row in output.out.splitlines()[1:]]
+    assert [(int(row[1]), row[2]) for row in rows] == list(enumerate(bases, 1))
+    dna = one_hot("N" * (FLANK - 24) + bases + "N" * (FLANK - 15))
+    reference = dna[:, torch.randperm(dna.shape[1], generator=torch.Generator().manual_seed(0))]
+    multipliers = atrous.deep_lift(
+        SpliceLogits(network), dna[None], reference[None, None], lambda y: y[:, 2] - y[:, 0]
+    )
+    shares = ((dna - reference) * multipliers[0, 0]).sum(0)[FLANK - 24 : FLANK + 16]
+    assert [float(row[3]) for row in rows] == pytest.approx(shares.tolist(), abs=1e-4)
+    assert "The donor at gene:25" in (tmp_path / "logo.svg").read_text()
+    for site, message in ("gene:41", "positions 1 to 40"), ("gene", "NAME:POSITION"):
+        with pytest.raises(SystemExit, match=message):
+            run_example(
+                "plot_attributions", checkpoint, tmp_path / "gene.fa", site, "donor", *options
+            )

@@ -18,6 +18,8 @@ list_kept: Callable[..., list[int]] = _native._kernel("_training_keeps")
 run_forward: Callable[..., list[Tensor]] = _native._kernel("_train_forward")
 _backward: Callable[..., list[Tensor]] = _native._kernel("_train_backward")
 
+_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph
+
 # What the kernels' backward pass may read. Stock PyTorch, too, lets the others change.
 _SAVED_PARAMETERS = ("filters", "weight", "snake_beta", "gamma")
 
@@ -116,6 +118,7 @@ class _Network(torch.autograd.Function):
             tensors[index] = tensor
         wanted = _still_wanted(ctx, graph, goals, dys)
         given = [dy for dy in dys if dy is not None]
+        is_last = not (is_dynamo_compiling() or _keeps_graph())
         if not any(wanted):
             found = []
         elif any(map(needs_stock_gradients, given)):
@@ -126,9 +129,15 @@ class _Network(torch.autograd.Function):
         else:
             found = run_backward(
                 *graph.arguments(tensors, goals.wanted, flags),
-                *(saved[len(goals.saved) :], given, [dy is not None for dy in dys], wanted),
+                *(
+                    saved[len(goals.saved) :],
+                    given,
+                    [dy is not None for dy in dys],
+                    is_last,
+                    wanted,
+                ),
             )
-        if not (is_dynamo_compiling() or torch._C._autograd._get_current_graph_task_keep_graph()):
+        if is_last:
             unsaved.clear()
         gradients = iter(found)
         return *[next(gradients) if is_wanted else None for is_wanted in wanted], None

@@ -99,13 +99,6 @@ struct RectifierGradient {
   }
 };
 
-/// Whether ActivationGradient takes the activation's output in place of its input.
-inline bool keeps_output(Activation activation) {
-  return pass::with_definition<pass::ExactMath<float>>(
-      activation, 0, 0,
-      []<class Definition>(Definition) { return HasGradientAtOutput<Definition>; });
-}
-
 /// An activation with its weights, if its kind has any.
 struct Nonlinearity {
   Activation activation{};
@@ -129,7 +122,7 @@ struct Nonlinearity {
 struct ActivationGradient {
   Extent extent{};
   Nonlinearity function{};
-  Signal kept{};
+  Signal kept{};  ///< Its output if it has a gradient there, and else its input.
   Signal dy{};
   Signal addend{};
   MutableSignal dx{};
