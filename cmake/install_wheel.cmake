@@ -5,4 +5,4 @@ install(TARGETS atrous_torch LIBRARY DESTINATION atrous)
 install(DIRECTORY include src DESTINATION atrous/_sources
   FILES_MATCHING PATTERN "*.hpp" PATTERN "*.cuh" PATTERN "*.cu"
   PATTERN validate.cpp PATTERN planner.cpp
-  PATTERN cpu EXCLUDE PATTERN reference EXCLUDE PATTERN tuner EXCLUDE)
+  PATTERN cpu EXCLUDE PATTERN "engine*" EXCLUDE PATTERN reference EXCLUDE PATTERN tuner EXCLUDE)

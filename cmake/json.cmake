@@ -1,9 +1,9 @@
 # Sets `json_headers` to a folder that holds nlohmann/json.hpp. Only the build needs it.
 
 # The system's copy, or the one that pip installs for a build from pyproject.toml.
-find_path(json_headers nlohmann/json.hpp PATH_SUFFIXES nlohmann_json/include NO_CACHE)
+find_path(json_found nlohmann/json.hpp PATH_SUFFIXES nlohmann_json/include NO_CACHE)
 
-if(NOT json_headers)
+if(NOT json_found)
   message(STATUS "atrous: fetching nlohmann/json. To build offline, install nlohmann-json3-dev")
   include(FetchContent)
   FetchContent_Declare(atrous_json
@@ -12,5 +12,10 @@ if(NOT json_headers)
     DOWNLOAD_EXTRACT_TIMESTAMP TRUE
     SOURCE_SUBDIR headers-only)
   FetchContent_MakeAvailable(atrous_json)
-  set(json_headers ${atrous_json_SOURCE_DIR}/include)
+  set(json_found ${atrous_json_SOURCE_DIR}/include)
 endif()
+
+# The folder's other headers stay out of sight: they may belong to another compiler's C library.
+set(json_headers ${PROJECT_BINARY_DIR}/json)
+file(MAKE_DIRECTORY ${json_headers})
+file(CREATE_LINK ${json_found}/nlohmann ${json_headers}/nlohmann SYMBOLIC)

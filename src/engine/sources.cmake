@@ -15,9 +15,9 @@ target_sources(atrous PRIVATE
   src/engine_kernels.cpp)
 
 include(cmake/json.cmake)
-target_include_directories(atrous SYSTEM PRIVATE ${json_headers})
 # The JSON library takes far longer to optimise than to read a header.
-set_source_files_properties(src/engine/header.cpp PROPERTIES COMPILE_OPTIONS -Og)
+set_source_files_properties(src/engine/header.cpp PROPERTIES
+  COMPILE_OPTIONS "-Og;-isystem;${json_headers}")
 
 foreach(folder sm80 sm90)
   if(TARGET atrous_${folder})
