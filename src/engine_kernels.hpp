@@ -61,6 +61,8 @@ struct Overlay {
   MutableSignal target{};
   int64_t target_first = 0;
   int64_t target_length = 0;
+  /// Of a halo between chains, which is fp32 with each position's channels together. Else 0.
+  int64_t interleaved_width = 0;
 
   [[nodiscard]] constexpr Row row(int64_t sample) const {
     const Change change = changes[sample];

@@ -3,13 +3,12 @@
 #include <torch/csrc/stable/library.h>
 
 #include <mutex>
-#include <numeric>
 #include <unordered_map>
 #include <vector>
 
 #include "atrous/engine.hpp"
 #include "call.hpp"
-#include "network_cache.hpp"
+#include "network_arguments.hpp"
 
 namespace atrous::binding {
 namespace {
@@ -88,25 +87,12 @@ std::filesystem::path path_of(const std::vector<int64_t>& bytes) {
 int64_t freeze(const Tensor& graph, const std::vector<Tensor>& parameters, const Tensor& like,
                int64_t input_layout, int64_t output_layout) {
   const KnownNetwork& network = KnownNetwork::find(graph);
-  if (parameters.size() != network.parameter_count()) {
-    refuse("the network takes ", network.parameter_count(), " parameters, but got ",
-           parameters.size());
-  }
+  const DataType type = type_of("the example", like);
   Views views({.type = aoti_torch_device_type_cpu()});
-  std::vector<LayerWeights> weights;
-  auto next = parameters.begin();
-  for (const KnownNetwork::Signature& signature : network.signatures()) {
-    LayerWeights& own = weights.emplace_back();
-    for (const graph::Parameter& parameter : signature.parameters) {
-      const std::vector<int64_t>& shape = parameter.shape;
-      const int64_t count = std::reduce(shape.begin(), shape.end(), int64_t{1}, std::multiplies());
-      own.*parameter.member = views.array(parameter.name, *next++, {count});
-    }
-  }
+  const std::vector<LayerWeights> weights = weights_of(network, parameters, views, type, {});
   const Place place = Place::of(like);
   const Call call(place, {});
-  const Engine::Format format{type_of("the example", like),
-                              static_cast<Engine::Layout>(input_layout),
+  const Engine::Format format{type, static_cast<Engine::Layout>(input_layout),
                               static_cast<Engine::Layout>(output_layout)};
   return registry().add(
       {Engine(network.graph(), weights, format, call.context(), allocator_on(place)), place});

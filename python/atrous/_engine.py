@@ -29,7 +29,7 @@ def _call(kernel: Callable[..., Any], *arguments: object) -> Any:
         return kernel(*arguments)
     except RuntimeError as error:
         _native.raise_if_out_of_memory(error)
-        if str(error).startswith(("CUDA failed", "CPU out of memory")):
+        if "CUDA failed" in str(error) or str(error).startswith("CPU out of memory"):
             raise
         raise ValueError(str(error)) from None
 
@@ -218,7 +218,7 @@ def engine_of(
 ) -> Engine:
     """An engine with the device and type of `like`."""
     like = _empty_on(like.device, like.dtype)
-    plain = [parameter.detach().cpu().flatten() for parameter in parameters]
+    plain = [parameter.detach().cpu() for parameter in parameters]
     number = _call(_ops._freeze, network._table, plain, like, *map(_LAYOUTS.index, layouts))
     return Engine(number, like.device)
 

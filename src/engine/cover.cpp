@@ -1,18 +1,27 @@
 #include "engine/cover.hpp"
 
-#include <limits>
-#include <numeric>
 #include <utility>
 
-#include "plan/arithmetic.hpp"
+#include "graph/chain_launch.hpp"
+#include "graph/cost_model.hpp"
 
 namespace atrous::engine {
 namespace {
 
-constexpr int longest_segment = 16;
-constexpr int no_segment = -1;
+/// Rough times in nanoseconds, which only decide how changes are batched.
+struct Costs {
+  double product;
+  double element;  // To write one.
+  double operation;
+  double weight;  // For each call of a layer.
+};
+constexpr Costs cpu_costs{.product = 0.02, .element = 0.3, .operation = 1000, .weight = 0.5};
+constexpr Costs gpu_costs{.product = 5e-6, .element = 2e-3, .operation = 10000, .weight = 0};
+
 /// A larger batch must save this share of each change's time, as it takes more memory.
 constexpr double least_gain = 0.01;
+constexpr float halo_launch_cycles = 3000;
+constexpr int no_segment = -1;
 
 double real(int64_t value) { return static_cast<double>(value); }
 
@@ -22,13 +31,10 @@ Range positions_of(std::span<const Change> changes) {
 
 }  // namespace
 
-Coverer::Coverer(const Geometry& geometry, Lengths lengths, int64_t window, Costs costs,
-                 DataType type, const Change& typical, int64_t count)
-    : geometry_(geometry),
-      lengths_(std::move(lengths)),
-      window_(window),
-      costs_(costs),
-      element_bytes_(size_of(type)) {
+Coverer::Coverer(const Geometry& geometry, Lengths lengths, int64_t window, Device device)
+    : geometry_(geometry), lengths_(std::move(lengths)), window_(window) {
+  const Costs costs = device == Device::cpu ? cpu_costs : gpu_costs;
+  element_cost_ = costs.element;
   const graph::Program& program = *geometry.program;
   for (const graph::Operation& operation : program.operations) {
     double weights = 0;
@@ -37,25 +43,22 @@ Coverer::Coverer(const Geometry& geometry, Lengths lengths, int64_t window, Cost
       weights = real(round_up(layer.in_channels, 16) * round_up(layer.out_channels, 16)) *
                 real(layer.kernel_size);
     }
-    const double bytes = real(program.channels[operation.result] * element_bytes_);
-    position_costs_.push_back(weights * costs.product + bytes * costs.byte);
-    batch_cost_ += costs.launch + weights * costs.weight;
+    position_costs_.push_back(weights * costs.product);
+    batch_cost_ += costs.operation + weights * costs.weight;
   }
-  std::vector<int> each_alone(geometry.operations());
-  std::iota(each_alone.begin(), each_alone.end(), 0);
-  set_segments(std::move(each_alone));
-  set_segments(cheapest_segments(cover({&typical, 1}), count));
+  set_segments(graph::each_alone(program));
 }
 
-void Coverer::set_segments(std::vector<int> segments) {
-  segments_ = std::move(segments);
-  makers_.assign(lengths_.size(), no_segment);
+void Coverer::set_segments(std::span<const graph::Segment> segments) {
+  segments_.assign(lengths_.size(), no_segment);
   is_joint_.assign(lengths_.size(), false);
   is_joint_[geometry_.output().tensor] = true;
-  for (int i = 0; i < geometry_.operations(); ++i) {
-    makers_[geometry_.result_of(i)] = segments_[i];
-    for (const Access& access : geometry_.accesses[i]) {
-      if (makers_[access.view.tensor] != segments_[i]) is_joint_[access.view.tensor] = true;
+  for (const graph::Segment& segment : segments) {
+    for (int i = segment.first; i < segment.first + segment.count; ++i) {
+      segments_[geometry_.result_of(i)] = segment.first;
+      for (const Access& access : geometry_.accesses[i]) {
+        if (segments_[access.view.tensor] != segment.first) is_joint_[access.view.tensor] = true;
+      }
     }
   }
   joints_.clear();
@@ -66,53 +69,58 @@ void Coverer::set_segments(std::vector<int> segments) {
   }
 }
 
-double Coverer::joint_cost(int tensor, Range computed, Range held) const {
-  // Between chains, the whole tensor makes a trip through memory that it would not otherwise.
-  const int64_t positions = held.size() - (costs_.has_chains ? 0 : computed.size());
-  return 2 * real(positions) * real(geometry_.program->channels[tensor] * element_bytes_) *
-         costs_.byte;
-}
+void Coverer::form_chains(const Change& typical, const NetworkShape& shape,
+                          chain::Machine machine) {
+  const graph::Program& program = *geometry_.program;
+  const Cover least = cover({&typical, 1});
+  graph::Ranges ranges(least.lengths, least.computed);
+  if (!graph::fits_chains(program, ranges, shape)) return;
+  const graph::CostModel model(program, ranges, shape, machine);
+  const double cycles_per_element = real(shape.batch * size_of(DataType::f32)) /
+                                    machine.multiprocessors / machine.memory_bytes_per_cycle;
 
-/// By dynamic programming over the segments' ends. `least` has each operation alone.
-std::vector<int> Coverer::cheapest_segments(const Cover& least, int64_t count) const {
-  const int operations = geometry_.operations();
-  const double launch = costs_.launch / real(count);
-  std::vector<double> costs(operations + 1, std::numeric_limits<double>::infinity());
-  std::vector<int> firsts(operations + 1);
-  costs[0] = 0;
-  TensorRanges read(lengths_.size());
-  for (int end = 1; end <= operations; ++end) {
-    std::ranges::fill(read, Range{});
-    double cost = 0;
-    for (int first = end - 1; first >= std::max(end - longest_segment, 0); --first) {
-      const int result = geometry_.result_of(first);
-      Range computed = read[result];
-      if (geometry_.program->last_readers[result] >= end) {
-        computed = hull(computed, least.computed[result]);
-        cost += launch + joint_cost(result, computed, hull(computed, least.held[result]));
+  // Gives these operations the ranges that they have as a segment. Returns what its halos take.
+  const auto try_segment = [&](int first, int end) {
+    const auto set = [&](int tensor, Range range) { ranges.set(tensor, lengths_[tensor], range); };
+    for (int i = first; i < end; ++i) {
+      set(geometry_.result_of(i), {});
+      for (const Access& access : geometry_.accesses[i]) set(access.view.tensor, {});
+    }
+    double cycles = 0;
+    for (int i = end - 1; i >= first; --i) {
+      const int result = geometry_.result_of(i);
+      if (program.last_readers[result] >= end) {
+        set(result, hull(ranges.needed(result), least.computed[result]));
+        const int64_t halo = least.held[result].size() - ranges.needed(result).size();
+        const double elements = real(halo * program.channels[result]);
+        if (halo > 0) cycles += halo_launch_cycles + elements * cycles_per_element;
       }
-      cost += position_costs_[first] * real(computed.size());
-      for (const Access& access : geometry_.accesses[first]) {
-        Range& range = read[access.view.tensor];
-        range = hull(range, Geometry::reads(access, computed, least.lengths));
-      }
-      if (costs[first] + cost < costs[end]) {
-        costs[end] = costs[first] + cost;
-        firsts[end] = first;
+      if (ranges.needed(result).is_empty()) continue;
+      for (const Access& access : geometry_.accesses[i]) {
+        const Range read = Geometry::reads(access, ranges.needed(result), lengths_);
+        set(access.view.tensor, hull(ranges.needed(access.view.tensor), read));
       }
     }
-  }
-  std::vector<int> segments(operations);
-  for (int end = operations; end > 0; end = firsts[end]) {
-    std::fill(segments.begin() + firsts[end], segments.begin() + end, firsts[end]);
-  }
-  return segments;
+    return static_cast<float>(cycles);
+  };
+  const auto alone = [&](int operation) {
+    const float halos = try_segment(operation, operation + 1);
+    return halos + model.alone(program.operations[operation]);
+  };
+  const auto chained = [&](const graph::ChainOption& option) {
+    const float halos = try_segment(option.first, option.first + option.count);
+    graph::ChainCost cost = model.chained(option);
+    cost.cycles += halos;
+    return cost;
+  };
+  set_segments(graph::cut(program, {alone, chained}));
 }
 
 graph::Program Coverer::cut_program() const {
   graph::Program program = *geometry_.program;
+  const auto segment_of = [&](int operation) { return segments_[geometry_.result_of(operation)]; };
   std::erase_if(program.chain_options, [&](const graph::ChainOption& option) {
-    return segments_[option.first] != segments_[option.first + option.count - 1];
+    return segment_of(option.first) != segment_of(option.first + option.count - 1);
   });
   return program;
 }
@@ -155,19 +163,16 @@ Cover Coverer::cover(Lengths lengths, const TensorRanges& changed, Range outputs
     const int result = geometry_.result_of(i);
     Range& computed = cover.computed[result];
     Range& held = cover.held[result];
-    Range fresh = result == output.tensor ? hull(held, outputs.moved(output.left)) : held;
-    if (is_joint_[result]) {
-      const Range part = intersection(changed[result], fresh);
-      // No operation may be empty.
-      fresh = part.is_empty() && computed.is_empty() ? nearest_part(changed[result], fresh) : part;
-    }
-    computed = geometry_.runnable(i, hull(computed, fresh), cover.lengths);
-    held = hull(held, computed);
-    cover.cost += position_costs_[i] * real(computed.size());
-    if (is_joint_[result]) cover.cost += joint_cost(result, computed, held);
+    const Range wanted = result == output.tensor ? hull(held, outputs.moved(output.left)) : held;
+    computed = hull(computed, is_joint_[result] ? intersection(changed[result], wanted) : wanted);
+    computed = computed.is_empty() ? Range{} : geometry_.runnable(i, computed, cover.lengths);
+    held = hull(computed, held);
+    cover.cost += position_costs_[i] * real(computed.size()) +
+                  element_cost_ * real(geometry_.program->channels[result]) * real(held.size());
+    if (computed.is_empty()) continue;
     for (const Access& access : geometry_.accesses[i]) {
       const int tensor = access.view.tensor;
-      Range& range = (makers_[tensor] == segments_[i] ? cover.computed : cover.held)[tensor];
+      Range& range = (segments_[tensor] == segments_[result] ? cover.computed : cover.held)[tensor];
       range = hull(range, Geometry::reads(access, computed, cover.lengths));
     }
   }

@@ -1,6 +1,5 @@
 #include "engine/frozen.hpp"
 
-#include <bit>
 #include <cstdint>
 
 #include "graph/refuse.hpp"
@@ -105,7 +104,7 @@ std::shared_ptr<std::byte> Frozen::packed_for(const graph::Plan& plan,
   for (const graph::Launch& launch : plan.launches) {
     for (int i = 0; launch.chain && i < launch.count; ++i) {
       key.layers.emplace_back(plan.program->operations[launch.first + i].layer.value_or(0),
-                              std::bit_cast<LayoutBits>(launch.chain->job.details[i].layout));
+                              launch.chain->job.details[i].layout);
     }
   }
   return packings_.find_or(std::move(key), pack);

@@ -1,7 +1,6 @@
 // What an Engine holds: a model, and its weights as the device's kernels take them.
 #pragma once
 
-#include <array>
 #include <memory>
 #include <optional>
 #include <utility>
@@ -55,11 +54,10 @@ class Frozen {
 
     bool operator==(const PlanKey&) const = default;
   };
-  using LayoutBits = std::array<std::byte, sizeof(chain::WeightLayout)>;
   /// Another queue's work might start before the packing ends, so each packs for itself.
   struct PackingKey {
     std::uint64_t queue;
-    std::vector<std::pair<int, LayoutBits>> layers;
+    std::vector<std::pair<int, chain::WeightLayout>> layers;
 
     bool operator==(const PackingKey&) const = default;
   };

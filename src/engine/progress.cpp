@@ -73,13 +73,11 @@ Progress::Progress(const Geometry& geometry)
       ready_(lengths_.size()),
       starts_(lengths_.size(), max_length) {
   refuse_whole_rows(geometry);
-  if (geometry.period > 0) {
-    far_ = max_length / 4 / std::ranges::max(geometry.rates) * geometry.period;
-  }
+  for (int i = 0; i < geometry.operations(); ++i) operations_.push_back(start_of(i));
+  find_far();
   if (const std::string reason = why_no_length_fits(geometry, far_); !reason.empty()) {
     refuse("the network fits no long input, so it cannot stream: ", reason);
   }
-  for (int i = 0; i < geometry.operations(); ++i) operations_.push_back(start_of(i));
   find_starts();
   find_warm_up();
   find_delay();
@@ -126,6 +124,15 @@ void Progress::reach(int64_t inputs) {
     waits |= ready < start.results;
     ready_[geometry_->result_of(i)] = waits ? std::min<int64_t>(ready, 0) : ready;
     is_warm_ &= !waits;
+  }
+}
+
+void Progress::find_far() {
+  const int64_t period = geometry_->period;
+  for (int64_t most = max_length / 4; period > 0 && most >= period; most /= 2) {
+    far_ = most / period * period;
+    reach(far_);
+    if (std::ranges::max(node_lengths_) < max_length / 2) return;
   }
 }
 

@@ -44,6 +44,7 @@ class Progress {
     return std::min(ready_[view.tensor], lengths_[view.tensor] - view.right) - view.left;
   }
   [[nodiscard]] Start start_of(int operation) const;
+  void find_far();
   void find_starts();
   void find_warm_up();
   void find_delay();

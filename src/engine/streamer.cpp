@@ -53,6 +53,12 @@ Streamer::Streamer(std::shared_ptr<const Frozen> frozen, const Engine::Shape& sh
   reserve(std::max(shape.length, 1 + delay() / 8), context);
 }
 
+void Streamer::check(const Context& context) const {
+  if (!frozen_->kernels(context).queue_of(context)) {
+    refuse("a stream cannot be captured in a CUDA graph, as its launches change with each call");
+  }
+}
+
 std::size_t Streamer::place_buffers(int64_t step, std::vector<Storage>& buffers) {
   const Lengths histories = progress_.most_held(0);
   const Lengths totals = progress_.most_held(step);
@@ -86,9 +92,9 @@ std::size_t Streamer::place_buffers(int64_t step, std::vector<Storage>& buffers)
 }
 
 void Streamer::reserve(int64_t length, const Context& context) {
-  const EngineKernels& kernels = frozen_->kernels(context);
   const int64_t step = std::min(length, longest_step_);
   if (step <= step_) return;
+  check(context);
   progress_.find_kept(done_, outputs_, nullptr, kept_);
   std::vector<Storage> storage(plan_.storage.size());
   std::shared_ptr<std::byte> buffers = frozen_->allocate(place_buffers(step, storage));
@@ -103,7 +109,7 @@ void Streamer::reserve(int64_t length, const Context& context) {
     slides_.push_back({signal({tensor}, kept_[tensor]), moved(row, kept_[tensor] - stored.first),
                        plan_.program->channels[tensor], done_[tensor] - kept_[tensor]});
   }
-  kernels.copy(slides_, plan_.shape.batch, frozen_->type(), context);
+  frozen_->kernels(context).copy(slides_, plan_.shape.batch, frozen_->type(), context);
   plan_.storage = std::move(storage);
   buffers_ = std::move(buffers);
   step_ = step;
@@ -154,7 +160,7 @@ int64_t Streamer::flush_length() const {
 }
 
 int64_t Streamer::push(int64_t length, Signal x, MutableSignal y, const Context& context) {
-  static_cast<void>(frozen_->kernels(context));
+  check(context);
   const int64_t count = push_length(length);
   if (length > 0 && x.data == nullptr) refuse("x is missing");
   if (count > 0 && y.data == nullptr) refuse("y is missing");
@@ -166,7 +172,7 @@ int64_t Streamer::push(int64_t length, Signal x, MutableSignal y, const Context&
 }
 
 int64_t Streamer::flush(MutableSignal y, const Context& context) {
-  static_cast<void>(frozen_->kernels(context));
+  check(context);
   const int64_t count = flush_length();
   if (count > 0) {
     if (y.data == nullptr) refuse("y is missing");
@@ -238,7 +244,6 @@ void Streamer::run_operations(const Lengths& lengths, const Context& context) {
     Range fresh{done_[result], targets_[result]};
     if (!fresh.is_empty()) fresh = geometry_.runnable(i, fresh, lengths);
     plan_.ranges.set(result, lengths[result], fresh);
-    if (fresh.is_empty()) continue;
     scratch_bytes =
         std::max(scratch_bytes, plan_.scratch_bytes_of(plan_.program->operations[i], context));
   }
@@ -246,9 +251,7 @@ void Streamer::run_operations(const Lengths& lengths, const Context& context) {
 
   const graph::Runner runner =
       frozen_->runner(plan_, {}, {}, {.arena = buffers_.get(), .scratch = scratch_.get()}, context);
-  for (const graph::Operation& operation : plan_.program->operations) {
-    if (!plan_.ranges.needed(operation.result).is_empty()) runner.run_alone(operation);
-  }
+  for (const graph::Operation& operation : plan_.program->operations) runner.run_alone(operation);
 }
 
 void Streamer::copy(graph::View view, int64_t length, Signal source, MutableSignal target,

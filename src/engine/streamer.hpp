@@ -24,6 +24,7 @@ class Streamer {
   void reset();
 
  private:
+  void check(const Context& context) const;
   /// Returns the bytes that these take.
   std::size_t place_buffers(int64_t step, std::vector<graph::Storage>& buffers);
   void reserve_scratch(const Context& context);

@@ -16,10 +16,8 @@ using graph::refuse;
 using graph::Runner;
 using Program = std::shared_ptr<const graph::Program>;
 
-constexpr Costs cpu_costs{
-    .product = 0.02, .byte = 0.05, .launch = 1000, .weight = 0.5, .has_chains = false};
-constexpr Costs gpu_costs{
-    .product = 5e-6, .byte = 4e-4, .launch = 5000, .weight = 0, .has_chains = false};
+/// Chains are formed for batches of at most this size, which fills a GPU.
+constexpr int64_t typical_batch = 256;
 /// Kernels count their tiles in 32 bits.
 constexpr std::size_t largest_batch = 1 << 14;
 constexpr std::size_t alignment = graph::Arena::alignment;
@@ -81,8 +79,12 @@ class Substitution {
         kernels_(frozen.kernels(context)),
         lengths_(geometry.lengths_for(shape.length)),
         changes_(list_changes(geometry, given)),
-        coverer_(geometry, lengths_, given.window, costs(), frozen.type(),
-                 changes_[changes_.size() / 2], std::min<int64_t>(std::ssize(changes_), 256)) {
+        coverer_(geometry, lengths_, given.window, context.device) {
+    const ChainKernels* const chains = frozen.network_kernels(context).chains(context);
+    if (chains != nullptr && (shape.allow_tf32 || frozen.type() != DataType::f32)) {
+      const NetworkShape batch{std::min(std::ssize(changes_), typical_batch), {}, frozen.type()};
+      coverer_.form_chains(changes_[changes_.size() / 2], batch, chains->machine(context));
+    }
     graph::Program program = coverer_.cut_program();
     batch_program_ = std::make_shared<graph::Program>(program);
     for (const int joint : coverer_.joints()) program.last_readers[joint] = geometry.operations();
@@ -103,14 +105,6 @@ class Substitution {
   }
 
  private:
-  [[nodiscard]] Costs costs() const {
-    const bool has_kernel = frozen_.network_kernels(context_).chains(context_) != nullptr;
-    Costs costs = has_kernel || context_.device == Device::cuda ? gpu_costs : cpu_costs;
-    costs.has_chains = has_kernel && !geometry_.program->chain_options.empty() &&
-                       (shape_.allow_tf32 || frozen_.type() != DataType::f32);
-    return costs;
-  }
-
   /// A reference gets what one change needs, and half of the other memory.
   [[nodiscard]] bool takes_too_much(const Pass& reference, const Change& first) const {
     if (reference.bytes() <= given_.memory / 2) return false;
@@ -139,7 +133,7 @@ class Substitution {
         batch_program_, {std::ssize(batch), shape_.length, shape_.allow_tf32},
         {std::move(cover.lengths), std::move(cover.computed), std::move(cover.held)}, context_);
     plan.storage[geometry_.input()] = {.home = graph::Storage::Home::input, .first = input.first};
-    plan.lay_out(context_, coverer_.joints());
+    plan.lay_out(context_);
     const std::size_t rows = batch.size() * input_channels() * row_stride(input);
     return {std::move(plan), round_up(rows * size_of(frozen_.type()), alignment),
             round_up(batch.size_bytes(), alignment)};
@@ -224,7 +218,14 @@ class Substitution {
       for (int i = launch.first; i < launch.first + launch.count; ++i) {
         const int result = geometry_.result_of(i);
         if (plan.ranges.held(result) == plan.ranges.needed(result)) continue;
-        kernels_.overlay(overlay_of(whole(result), plan.ranges.needed(result)), context_);
+        const Range computed = plan.ranges.needed(result);
+        const int64_t first = plan.ranges.held(result).first;
+        Overlay halo =
+            overlay_of(whole(result), computed.is_empty() ? Range{first, first} : computed);
+        if (plan.storage[result].is_interleaved) {
+          halo.interleaved_width = chain::interleaved_width(static_cast<int>(halo.channels));
+        }
+        kernels_.overlay(halo, context_);
         has_filled = true;
       }
       return has_filled;
@@ -234,7 +235,7 @@ class Substitution {
     Overlay first = overlay_of(whole(geometry_.input()), {0, 1});
     first.kind = Overlay::Kind::input;
     first.patch = Signal::dense(given_.values, input_channels(), 1);
-    kernels_.overlay(first, context_);
+    if (first.target_length > 0) kernels_.overlay(first, context_);
 
     runner.run(std::cref(fill_halos));
 

@@ -97,7 +97,7 @@ ChainCost CostModel::chained(const ChainOption& option) const {
   }
 
   // The fewest tiles, or as many as give each multiprocessor one block, or two.
-  const auto cells = real(ceil_div(length, option.stride));
+  const auto cells = real(ceil_div(std::max<int64_t>(length, 1), option.stride));
   const float fewest = std::ceil(cells / real(chain::columns * option.fold - option.halo_cells));
   ChainCost best = of_tiles(option, cells, fewest);
   for (const float blocks : {multiprocessors_, 2 * multiprocessors_}) {

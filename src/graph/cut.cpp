@@ -33,6 +33,11 @@ std::vector<Segment> each_alone(const Program& program) {
 std::vector<Segment> cut(const Program& program, const Ranges& ranges, const NetworkShape& shape,
                          chain::Machine machine) {
   const CostModel model(program, ranges, shape, machine);
+  return cut(program, {[&](int operation) { return model.alone(program.operations[operation]); },
+                       [&](const ChainOption& option) { return model.chained(option); }});
+}
+
+std::vector<Segment> cut(const Program& program, const LaunchCosts& costs) {
   const int operations = static_cast<int>(program.operations.size());
   std::vector<std::array<Route, 2>> routes(operations + 1);
   routes[0][planar].cycles = 0;
@@ -41,11 +46,11 @@ std::vector<Segment> cut(const Program& program, const Ranges& ranges, const Net
   auto option = program.chain_options.begin();
   for (int first = 0; first < operations; ++first) {
     const auto& here = routes[first];
-    const float alone = model.alone(program.operations[first]);
+    const float alone = costs.alone(first);
     all_alone += alone;
     routes[first + 1][planar].offer(here[planar].cycles + alone, {.first = first}, planar);
     for (; option != program.chain_options.end() && option->first == first; ++option) {
-      const ChainCost cost = model.chained(*option);
+      const ChainCost cost = costs.chained(*option);
       const float from_planar = here[planar].cycles + cost.planar_input;
       const Boundary start = from_planar < here[interleaved].cycles ? planar : interleaved;
       const float cycles = std::min(from_planar, here[interleaved].cycles) + cost.cycles;

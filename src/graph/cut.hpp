@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <optional>
 #include <vector>
 
@@ -26,8 +27,17 @@ struct Segment {
 
 std::vector<Segment> each_alone(const Program& program);
 
+struct ChainCost;
+
+/// In cycles.
+struct LaunchCosts {
+  std::function<float(int operation)> alone;
+  std::function<ChainCost(const ChainOption&)> chained;
+};
+
 /// The cut into chains and single operations that a cost model finds fastest.
 std::vector<Segment> cut(const Program& program, const Ranges& ranges, const NetworkShape& shape,
                          chain::Machine machine);
+std::vector<Segment> cut(const Program& program, const LaunchCosts& costs);
 
 }  // namespace atrous::graph

@@ -63,6 +63,13 @@ void list_launches(Plan& plan, const Context& context) {
       may_chain ? cut(program, plan.ranges, plan.shape, plan.chain_kernels->machine(context))
                 : each_alone(program);
   for (const Segment& segment : segments) {
+    const auto is_idle = [&](const Operation& operation) {
+      return plan.ranges.needed(operation.result).is_empty();
+    };
+    if (std::ranges::all_of(operations_of(plan, {segment.first, segment.count}), is_idle)) {
+      for (int i = 0; i < segment.count; ++i) plan.launches.push_back({segment.first + i});
+      continue;
+    }
     Launch& launch = plan.launches.emplace_back();
     launch = {.first = segment.first, .count = segment.count};
     if (!segment.tiling) continue;
@@ -189,6 +196,7 @@ void Plan::lay_out(const Context& context, std::span<const int> exposed) {
 }
 
 std::size_t Plan::scratch_bytes_of(const Operation& operation, const Context& context) const {
+  if (ranges.needed(operation.result).is_empty()) return 0;
   if (operation.layer) {
     const Problem problem = problem_of(program->layer_of(operation), operation);
     return selected_kernels(context).forward_workspace_bytes(problem, context);

@@ -54,7 +54,7 @@ class Ranges {
   [[nodiscard]] Range extent(View view) const {
     return {view.left, lengths_[view.tensor] - view.right};
   }
-  /// What is computed of an operation's result. Never empty.
+  /// What is computed of an operation's result. Only a part of a call can have none.
   [[nodiscard]] Range needed(int tensor) const { return needed_[tensor]; }
   /// What is stored of it. The plan's owner fills the rest, before any launch reads it.
   [[nodiscard]] Range held(int tensor) const { return (held_.empty() ? needed_ : held_)[tensor]; }

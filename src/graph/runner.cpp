@@ -76,6 +76,7 @@ void Runner::run(const AfterLaunch& after) const {
 }
 
 void Runner::run_alone(const Operation& operation) const {
+  if (plan_.ranges.needed(operation.result).is_empty()) return;
   if (!operation.layer) return run_pass(plan_, operation, args_, memory_.arena, context_);
   const Layer& layer = program_.layers[*operation.layer];
   const Problem problem = plan_.problem_of(layer, operation);

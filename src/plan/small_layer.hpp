@@ -20,21 +20,23 @@ struct SmallLayerPlan {
   /// Two blocks fit a multiprocessor of an H100, so that the next layer starts beside this one.
   static constexpr int most_shared_bytes = 111 * 1024;
   /// Beyond these multiply-adds, the layer kernel's tensor cores repay its second launch.
-  static constexpr double most_products = 64e6;
+  static constexpr double most_products = 48e6;
 
-  int lanes = 0;  ///< The input channels that are staged at once: a power of two from 32 on.
+  int lane_bits = 0;
   int taps = 0;
   int tap_spacing = 0;  ///< In staged columns. Positions that no tap reads are left out.
 
-  [[nodiscard]] constexpr int positions() const { return threads / lanes * patch_positions; }
+  /// The input channels that are staged at once: 32 or more.
+  [[nodiscard]] constexpr int lanes() const { return 1 << lane_bits; }
+  [[nodiscard]] constexpr int positions() const { return (threads >> lane_bits) * patch_positions; }
   [[nodiscard]] constexpr int columns() const { return positions() + (taps - 1) * tap_spacing; }
   /// Odd, so that the lanes of a warp read different banks.
   [[nodiscard]] constexpr int row_floats() const { return columns() | 1; }
-  [[nodiscard]] constexpr int filter_floats() const { return lanes * taps; }
+  [[nodiscard]] constexpr int filter_size() const { return lanes() * taps; }
   /// The norms, the filters and the rows. The warps' sums take the norms' place.
-  [[nodiscard]] constexpr int shared_bytes() const {
-    return threads * int{sizeof(ChannelNorm)} +
-           (patch_outputs * filter_floats() + lanes * row_floats()) * int{sizeof(float)};
+  [[nodiscard]] constexpr int shared_bytes(DataType type) const {
+    return threads * int{sizeof(ChannelNorm)} + patch_outputs * filter_size() * size_of(type) +
+           lanes() * row_floats() * int{sizeof(float)};
   }
 };
 
@@ -47,17 +49,17 @@ constexpr std::optional<SmallLayerPlan> plan_small_layer(const Problem& problem,
   }
   const auto widest =
       static_cast<unsigned>(std::clamp<std::int64_t>(problem.in_channels, 32, Plan::threads));
-  for (int lanes = static_cast<int>(std::bit_ceil(widest)); lanes >= 32; lanes /= 2) {
-    Plan plan{.lanes = lanes, .taps = static_cast<int>(problem.kernel_size)};
+  Plan plan{.lane_bits = static_cast<int>(std::bit_width(widest - 1)),
+            .taps = static_cast<int>(problem.kernel_size)};
+  for (; plan.lanes() >= 32; --plan.lane_bits) {
     plan.tap_spacing = static_cast<int>(std::min<std::int64_t>(problem.dilation, plan.positions()));
-    if (plan.shared_bytes() > std::min(shared_bytes, Plan::most_shared_bytes)) continue;
-    // Staging a value costs about as much as the taps of a short kernel.
-    const double products = real(problem.batch) * real(round_up(problem.in_channels, lanes)) *
-                            real(round_up(problem.out_channels, Plan::patch_outputs)) *
-                            real(round_up(problem.output_length(), plan.positions())) *
-                            real(problem.kernel_size + 3);
-    if (products <= Plan::most_products) return plan;
-    break;
+    if (plan.shared_bytes(problem.type) > std::min(shared_bytes, Plan::most_shared_bytes)) continue;
+    // Staging and adding up cost about as much as 8 taps.
+    const double products =
+        real(problem.batch) * real(round_up(problem.in_channels, plan.lanes())) *
+        real(round_up(problem.out_channels, Plan::patch_outputs)) *
+        real(round_up(problem.output_length(), plan.positions())) * real(problem.kernel_size + 8);
+    return products <= Plan::most_products ? std::optional(plan) : std::nullopt;
   }
   return std::nullopt;
 }

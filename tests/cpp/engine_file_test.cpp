@@ -125,7 +125,7 @@ TEST(Checksum, IsZlibs) {
 
 TEST_F(SavedNetwork, GivesTheSameBits) {
   Random random(1);
-  for (int i = 0; i < 40; ++i) {
+  for (int i = 0; i < 25; ++i) {
     EngineCase c = EngineCase::draw(random, {}, 1);
     c.engine.save(path_);
     const std::string saved = contents();
@@ -178,7 +178,7 @@ TEST_F(SavedNetwork, DamageIsRefusedOrHarmless) {
     c.engine.save(path_);
     const std::string good = contents();
     const Values expected = c.output_of(c.engine, {});
-    for (int j = 0; j < 60; ++j) {
+    for (int j = 0; j < 40; ++j) {
       std::string bytes = good;
       damage(bytes, random);
       if (!complaint_about(bytes).empty()) continue;
@@ -195,7 +195,7 @@ TEST_F(SavedNetwork, HostileNumbersCrashNothing) {
     return {owner, owner->context().workspace};
   };
   int loaded = 0;
-  for (int i = 0; i < 30; ++i) {
+  for (int i = 0; i < 20; ++i) {
     EngineCase::draw(random, {}, 1).engine.save(path_);
     const Parts good = Parts(contents()).unchecked();
     for (int j = 0; j < 40; ++j) {

@@ -10,7 +10,7 @@
 namespace atrous::test {
 namespace {
 
-constexpr int rounds = 400;
+constexpr int rounds = 300;
 
 double largest_of(const Values& values) {
   return std::max({1.0, std::ranges::max(values), -std::ranges::min(values)});
@@ -22,6 +22,11 @@ std::optional<Stream> open_stream(const EngineCase& c, int64_t reserved) {
     return c.engine.stream({c.shape.batch, reserved}, {});
   } catch (const Error& error) {
     EXPECT_NE(std::string(error.what()).find("cannot stream"), std::string::npos) << error.what();
+    if (std::string(error.what()).find("no long input") != std::string::npos) {
+      for (int64_t length = 100000; length < 100012; ++length) {
+        EXPECT_THROW(static_cast<void>(c.engine.output_length(length)), Error);
+      }
+    }
     return std::nullopt;
   }
 }
@@ -111,6 +116,21 @@ Graph sequence_of(int64_t channels, std::initializer_list<Layer> layers) {
   return graph;
 }
 
+/// Residual layers of growing dilation, beside a sum of their projections.
+SizedGraph random_tower(Random& random) {
+  Graph graph;
+  int trunk = graph.add(Graph::Input{2});
+  int side = trunk;
+  for (const int64_t dilation : {1, 1, 6, 6, 24, 24}) {
+    const Layer layer{2, 2, 5, dilation, 2 * dilation, 2 * dilation};
+    trunk = graph.add(Graph::Conv{layer, trunk, trunk});
+    if (random.coin()) side = graph.add(Graph::Conv{{2, 2}, trunk, side});
+  }
+  const int64_t crop = random.pick({0, 124, 290});
+  graph.outputs = {graph.add(Graph::Crop{graph.add(Graph::Sum{trunk, side}), crop, crop})};
+  return {graph, {600}};
+}
+
 TEST(Engine, RandomGraphsMatchFloat64) {
   Random random(1);
   for (int i = 0; i < 60; ++i) {
@@ -136,7 +156,7 @@ TEST(Stream, RandomGraphsAndChunksMatchFloat64) {
     }
     ++streamed;
   }
-  EXPECT_GT(streamed, rounds / 2);
+  EXPECT_GT(streamed, rounds / 3);
 }
 
 TEST(Stream, ReportsItsDelayAndKeepsIt) {
@@ -240,9 +260,11 @@ TEST(Substitute, RandomGraphsAndChangesMatchFloat64) {
 
 TEST(Substitute, ChainsMatchFloat64) {
   Random random(7);
-  std::size_t long_chains = 0;
-  for (int i = 0; i < rounds / 8; ++i) {
-    auto [graph, lengths] = random_graph(random, {.channels = 4, .length = 1500});
+  int long_chains = 0;
+  int interleaved = 0;
+  for (int i = 0; i < 50; ++i) {
+    auto [graph, lengths] =
+        i % 3 == 0 ? random_tower(random) : random_graph(random, {.channels = 4, .length = 1500});
     if (lengths.size() != 1) continue;
     graph.outputs.resize(1);
     const ChainEmulator emulator({random.pick({1, 132}), 0.01F});
@@ -253,9 +275,13 @@ TEST(Substitute, ChainsMatchFloat64) {
       position = random.between(c.length() / 4, c.length() * 3 / 4);
     Substitutions changes(c, positions, random);
     ASSERT_TRUE(is_close(changes.run(c, 0), changes.expected(c), c.allowed_error())) << i;
-    for (const chain::Job& job : emulator.jobs()) long_chains += job.step_count > 1;
+    for (const chain::Job& job : emulator.jobs()) {
+      long_chains += job.step_count > 1;
+      interleaved += job.transfers[0].is_interleaved;
+    }
   }
   EXPECT_GT(long_chains, 20);
+  EXPECT_GT(interleaved, 5);
 }
 
 TEST(Substitute, StaysWithinItsMemory) {

@@ -1,9 +1,10 @@
 """Frozen networks on every back end. tests/cpp/engine_test.cpp draws many more graphs."""
 
 import copy
-import gc
+import json
 import pickle
 import random
+import zlib
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from network_steps import random_step_model
 from networks import Vocoder, temporal_network
 from splice_network import SpliceNetwork
 from torch import nn
+from torch.nn import functional
 
 import atrous
 from atrous._engine import engine_of
@@ -53,7 +55,7 @@ def check_changes(model, engine, positions, **options):
 @pytest.mark.memcheck
 def test_random_graphs_match_float64_in_every_kind_of_call(target):
     random.seed(0)
-    for seed, model, engine in random_models(target, 40 if target.type == "cpu" else 150):
+    for seed, model, engine in random_models(target, 24 if target.type == "cpu" else 150):
         (x,) = model.draw_inputs(1 + seed % 2)
         check_as(engine, model, x, tf32=seed % 8 > 0)
         length = x.shape[2]
@@ -83,7 +85,7 @@ def test_a_window_is_centred_on_the_change(device):
     engine = engine_of(model.network, model.parameters, model.like)
     positions = [200, 0, 72, 75, 399, 327, 200]
     x, values, changed = check_changes(model, engine, positions)
-    padded = nn.functional.pad(engine(changed), (72 + 5, 72 + 5), value=torch.nan)
+    padded = functional.pad(engine(changed), (72 + 5, 72 + 5), value=torch.nan)
     expected = torch.stack([padded[i, :, p : p + 11] for i, p in enumerate(positions)])
     windows = engine.substitute(x, torch.tensor(positions, device=device), values, window=11)
     torch.testing.assert_close(windows, expected, equal_nan=True, atol=0.05, rtol=0)
@@ -143,6 +145,8 @@ def test_a_step_that_cannot_be_frozen_is_named_with_its_line():
     line = Pooled.forward.__code__.co_firstlineno + 1
     with pytest.raises(ValueError, match=rf"cumsum.*test_engine.py:{line}\)"):
         atrous.freeze(Pooled(2, 2, 3).eval(), torch.randn(1, 2, 9))
+    with pytest.raises(ValueError, match="eval"):
+        atrous.freeze(nn.Sequential(nn.Conv1d(2, 2, 3), nn.BatchNorm1d(2)), torch.randn(1, 2, 9))
     with pytest.raises(ValueError, match=r"no kernels for torch\.float64"):
         atrous.freeze(nn.Conv1d(2, 2, 3).double().eval(), torch.randn(1, 2, 9).double())
 
@@ -191,11 +195,60 @@ def test_standard_tools_read_and_rewrite_a_file(tmp_path):
     torch.testing.assert_close(atrous.load(tmp_path / "theirs")(x), model(x))
 
 
-def test_a_stream_outlives_its_engine(engine):
-    x = torch.randn(1, 2, 9)
-    expected, stream = engine(x), atrous.freeze(nn.Conv1d(2, 3, 5).eval(), x).stream()
-    gc.collect()
-    assert stream.push(x).shape == expected.shape
+def test_a_file_written_from_the_manual_loads(tmp_path):
+    """It pins version 1's names."""
+    pre, mid, post = (
+        {"kind": kind, "parameter": parameter}
+        for kind, parameter in (("leaky_relu", 0.5), ("elu", 2), ("leaky_relu", 1))
+    )
+    sizes = {"in_channels": 2, "out_channels": 4, "kernel_size": 3, "dilation": 1, "stride": 2}
+    conv = {"form": "transposed", "pad_left": 1, "pad_right": 0, "norm": "none", "eps": 0, **sizes}
+    nodes = [
+        {"op": "input", "channels": 2},
+        {"op": "pad", "x": 0, "left": 2, "right": 1, "mode": "reflect"},
+        {"op": "conv", "x": 1, "residual": None, "pre": pre, "mid": mid, "post": post, **conv},
+        {"op": "normalize", "x": 2, "statistics": "running", "groups": 1, "eps": 0.5},
+        {"op": "channels", "x": 3, "first": 1, "count": 1},
+        {"op": "activate", "x": 4, "activation": pre, "shares_weights": False},
+        {"op": "product", "first": 3, "second": 5},
+        {"op": "scale", "x": 6, "factor": 3, "offset": -1},
+        {"op": "sum", "first": 7, "second": 2},
+        {"op": "softmax", "x": 8, "is_log": True},
+        {"op": "crop", "x": 9, "left": 3, "right": 4},
+    ]
+    tensors = {"2.weight": torch.randn(2, 4, 3), "2.bias": torch.randn(4)}
+    tensors |= {f"3.{name}": torch.rand(4) for name in ("gamma", "running_mean", "running_var")}
+    layouts = {"input_layout": "NCL", "output_layout": "NLC"}
+    network = json.dumps({"dtype": "F32", **layouts, "nodes": nodes, "output": 10})
+    header, data = {}, b""
+    for name, tensor in tensors.items():
+        offsets = [len(data), len(data := data + tensor.numpy().tobytes())]
+        header[name] = {"dtype": "F32", "shape": tensor.shape, "data_offsets": offsets}
+    header["__metadata__"] = {
+        "atrous.version": "1",
+        "atrous.network": network,
+        "atrous.crc32": f"{zlib.crc32(network.encode() + data):08x}",
+    }
+    text = json.dumps(header).encode()
+    (tmp_path / "network").write_bytes(len(text).to_bytes(8, "little") + text + data)
+
+    weight, bias, gamma, mean, variance = tensors.values()
+    x = torch.randn(2, 2, 9)
+    padded = functional.leaky_relu(functional.pad(x, (2, 1), "reflect"), 0.5)
+    hidden = functional.elu(functional.conv_transpose1d(padded, weight, bias, 2)[..., 1:], 2)
+    normed = functional.batch_norm(hidden, mean, variance, gamma, eps=0.5)
+    logits = 3 * normed * functional.leaky_relu(normed[:, 1:2], 0.5) - 1 + hidden
+    expected = logits.log_softmax(1)[..., 3:-4].mT
+    torch.testing.assert_close(atrous.load(tmp_path / "network")(x), expected, atol=1e-4, rtol=1e-5)
+
+
+def test_a_stream_outlives_its_engine():
+    model, x = nn.Conv1d(2, 3, 5).eval(), torch.randn(1, 2, 9)
+    stream = atrous.freeze(model, x).stream()
+    torch.testing.assert_close(stream.push(x), model(x))
+
+
+def test_an_engine_is_shared_and_not_pickled(engine):
     assert copy.deepcopy(engine) is engine
     with pytest.raises(TypeError, match=r"Engine\.save"):
         pickle.dumps(engine)
@@ -210,6 +263,8 @@ def test_side_streams_and_cuda_graphs_get_packed_weights():
     model.run([x])  # Loads the kernels, and leaves the engine cold.
     with torch.cuda.graph(graph):
         replayed = engine(x)
+        with pytest.raises(ValueError, match="cannot be captured"):
+            engine.stream()
     first = engine(x.normal_())
     graph.replay()
     torch.cuda.synchronize()

@@ -3,7 +3,7 @@
 
 #include "cuda/core/element.cuh"
 #include "cuda/core/launch.cuh"
-#include "cuda/ptx/sync.cuh"
+#include "cuda/engine/load.cuh"
 #include "engine_kernels.hpp"
 
 namespace atrous::cuda::copies {
@@ -22,8 +22,8 @@ struct Pieces {
   Divisor channels;
   int count = 0;
 
-  static Pieces of(int64_t samples, int64_t channels, int64_t length) {
-    const int64_t per_row = ceil_div(length, piece_words);
+  static Pieces of(int64_t samples, int64_t channels, int64_t length, int size = piece_words) {
+    const int64_t per_row = std::max<int64_t>(ceil_div(length, size), 1);
     const int64_t count = samples * channels * per_row;
     if (count > std::numeric_limits<int>::max() / 2) throw Error("the tensor is too large");
     return {Divisor(static_cast<int>(per_row)), Divisor(static_cast<int>(channels)),
@@ -35,10 +35,10 @@ struct Pieces {
     int channel;
     int64_t column;  ///< This lane's first.
   };
-  [[nodiscard]] __device__ Place place(int piece) const {
+  [[nodiscard]] __device__ Place place(int piece, int size = piece_words, int lanes = 32) const {
     const auto [row, along] = per_row.divide(piece);
     const auto [sample, channel] = channels.divide(row);
-    return {sample, channel, int64_t{along} * piece_words + lane_index()};
+    return {sample, channel, int64_t{along} * size + lane_index() % lanes};
   }
 };
 
@@ -86,6 +86,10 @@ struct OverlayJob {
   /// The pieces leave out the columns of a patch that is there already.
   int64_t gap_first;
   int64_t gap_length;
+
+  [[nodiscard]] __device__ int64_t past_gap(int64_t column) const {
+    return column < gap_first ? column : column + gap_length;
+  }
 };
 
 template <class Arch, class Word>
@@ -101,10 +105,7 @@ __global__ void __launch_bounds__(threads) overlay_kernel(const __grid_constant_
   const Word* const reference = row_of<Word>(overlay.reference, 0, channel);
   const Word* const patch = row_of<Word>(overlay.patch, row.patch_sample, channel);
   Word* const target = row_of<Word>(overlay.target, row.target_sample, channel);
-  const auto column_of = [&, first = first_column](int i) {
-    const int64_t column = first + 32 * i;
-    return column < job.gap_first ? column : column + job.gap_length;
-  };
+  const auto column_of = [&, first = first_column](int i) { return job.past_gap(first + 32 * i); };
 
   Word words[lane_words];
 #pragma unroll
@@ -120,6 +121,48 @@ __global__ void __launch_bounds__(threads) overlay_kernel(const __grid_constant_
 #pragma unroll
   for (int i = 0; i < lane_words; ++i) {
     if (column_of(i) < overlay.target_length) target[column_of(i)] = words[i];
+  }
+}
+
+/// A piece of an interleaved halo. A warp reads 8 neighbours in each of its rows at a time, and a
+/// lane writes 4 channels, so both take whole sectors.
+inline constexpr int interleaved_channels = 16;
+inline constexpr int interleaved_positions = 32;
+
+template <class Arch, class T>
+__global__ void __launch_bounds__(threads)
+    interleave_kernel(const __grid_constant__ OverlayJob job) {
+  constexpr int rounds = interleaved_positions / 8;
+  const engine::Overlay& overlay = job.overlay;
+  const int piece = static_cast<int>(blockIdx.x) * warps + warp_index();
+  ptx::await_previous_kernel();
+  ptx::release_next_kernel();
+  if (piece >= job.pieces.count) return;
+
+  const auto [sample, group, first_column] = job.pieces.place(piece, interleaved_positions, 8);
+  const int channel = group * interleaved_channels + lane_index() / 8 * 4;
+  const int64_t first = overlay.row(sample).target_first - overlay.reference_first;
+  const T* const reference = row_of<T>(overlay.reference, 0, channel);
+  float* const target = row_of<float>(overlay.target, sample, 0) + channel;
+
+  std::uint32_t bits[rounds][4];
+#pragma unroll
+  for (int i = 0; i < rounds; ++i) {
+    const int64_t position = first + job.past_gap(first_column + 8 * i);
+    const bool is_known = position >= 0 && position < overlay.reference_length;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const T* const source = reference + j * overlay.reference.channel_stride + position;
+      bits[i][j] = load_if(is_known && channel + j < overlay.channels, source);
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < rounds; ++i) {
+    const int64_t column = job.past_gap(first_column + 8 * i);
+    const Words chunk = make_chunk<float>([&](int j) { return element_of<T>(bits[i][j], 0); });
+    if (column < overlay.target_length) {
+      *reinterpret_cast<Words*>(target + column * overlay.interleaved_width) = chunk;
+    }
   }
 }
 

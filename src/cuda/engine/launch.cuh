@@ -50,9 +50,17 @@ class GpuEngineKernels final : public EngineKernels {
       job.gap_first = overlay.patch_first - overlay.target_first;
       job.gap_length = overlay.patch_length;
     }
-    job.pieces =
-        copies::Pieces::of(overlay.count, overlay.channels, overlay.target_length - job.gap_length);
+    const std::int64_t length = overlay.target_length - job.gap_length;
+    const std::int64_t groups = overlay.interleaved_width / copies::interleaved_channels;
+    job.pieces = groups > 0 ? copies::Pieces::of(overlay.count, groups, length,
+                                                 copies::interleaved_positions)
+                            : copies::Pieces::of(overlay.count, overlay.channels, length);
     const Grid grid{ceil_div(job.pieces.count, copies::warps), copies::threads};
+    if (groups > 0) {
+      return with_element_type(overlay.type, [&]<class T>(T) {
+        launch<Arch, copies::interleave_kernel<Arch, T>>(grid, context, job);
+      });
+    }
     with_word(overlay.type, [&]<class Word>(Word) {
       launch<Arch, copies::overlay_kernel<Arch, Word>>(grid, context, job);
     });
@@ -60,6 +68,7 @@ class GpuEngineKernels final : public EngineKernels {
 
   bool run_small_layer(const Problem& problem, const ForwardArgs& args,
                        const Context& context) const override {
+    if (args.weight.type != problem.type) return false;
     const auto plan = plan::plan_small_layer(problem, current_machine<Arch>(context).shared_bytes);
     if (plan) small_layer::run<Arch>(problem, args, *plan, context);
     return plan.has_value();

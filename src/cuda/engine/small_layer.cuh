@@ -5,7 +5,7 @@
 #include "atrous/atrous.hpp"
 #include "cuda/core/element.cuh"
 #include "cuda/core/launch.cuh"
-#include "cuda/ptx/sync.cuh"
+#include "cuda/engine/load.cuh"
 #include "norm_math.hpp"
 #include "plan/small_layer.hpp"
 
@@ -16,7 +16,6 @@ using std::int64_t;
 
 inline constexpr int threads = Plan::threads;
 inline constexpr int patch_size = Plan::patch_outputs * Plan::patch_positions;
-inline constexpr int loads_in_flight = 16;
 static_assert(patch_size == 32, "each lane ends with one sum of its warp's patch");
 
 struct Job {
@@ -25,9 +24,10 @@ struct Job {
   Plan plan;
   Divisor output_groups;
   Divisor tiles;  ///< Of a sample.
-  Divisor columns;
   Divisor tap_spacing;
-  Divisor filter_floats;
+  Divisor row_threads;  ///< That stage one row, a column each.
+  int row_step;         ///< The rows that the block stages at once.
+  bool has_aligned_filters;
 };
 
 struct Tile {
@@ -36,42 +36,27 @@ struct Tile {
   int position;
 };
 
-__device__ inline LoadedValue load(const void* data, DataType type, int64_t index, bool is_there) {
-  const void* const element = static_cast<const std::byte*>(data) + index * size_of(type);
-  return {{is_there ? element : nullptr, type}, 0, 0};
+__device__ inline SharedAddress shared_address(const void* pointer) {
+  return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
 }
 
 __device__ inline float leaky_relu(Activation activation, float x) {
-  return activation.slope == 0 ? Relu{}.value(x) : LeakyRelu{activation.slope}.value(x);
+  const float negative = activation.slope == 0 ? 0 : x * activation.slope;
+  return x < 0 ? negative : x;
 }
 
-/// Calls store(i, value) with the value of load(i), for each i below `count`.
-template <class Load, class Store>
-__device__ void stage(int count, Load load, Store store) {
-  for (int first = static_cast<int>(threadIdx.x); first < count;
-       first += threads * loads_in_flight) {
-    LoadedValue values[loads_in_flight];
-#pragma unroll
-    for (int i = 0; i < loads_in_flight; ++i) {
-      if (first + i * threads < count) values[i] = load(first + i * threads);
-    }
-#pragma unroll
-    for (int i = 0; i < loads_in_flight; ++i) {
-      if (first + i * threads < count) store(first + i * threads, values[i].get());
-    }
-  }
+template <class T>
+__device__ const T* filter_of(const Job& job, int output) {
+  return static_cast<const T*>(job.args.weight.data) +
+         int64_t{output} * static_cast<int>(job.problem.in_channels) * job.plan.taps;
 }
 
 /// A hint, so it may come before the previous kernel's end.
-__device__ inline void prefetch_filters(const Job& job, Tile tile) {
-  const Problem& problem = job.problem;
-  const int64_t filter_bytes =
-      problem.in_channels * problem.kernel_size * size_of(job.args.weight.type);
-  const int64_t outputs = min(int64_t{Plan::patch_outputs}, problem.out_channels - tile.output);
-  const auto start = reinterpret_cast<std::uintptr_t>(job.args.weight.data);
-  for (int64_t byte = threadIdx.x * 128; byte < outputs * filter_bytes; byte += threads * 128) {
-    ptx::prefetch_to_l2_if(tile.position == 0, start + tile.output * filter_bytes + byte);
-  }
+template <class T>
+__device__ void prefetch_filters(const Job& job, Tile tile, int outputs) {
+  const auto end = reinterpret_cast<std::uintptr_t>(filter_of<T>(job, tile.output + outputs));
+  auto line = reinterpret_cast<std::uintptr_t>(filter_of<T>(job, tile.output)) + threadIdx.x * 128;
+  for (; line < end; line += threads * 128) ptx::prefetch_to_l2_if(true, line);
 }
 
 __device__ inline void stage_norms(const Job& job, int first_channel, ChannelNorm* norms) {
@@ -86,56 +71,85 @@ __device__ inline void stage_norms(const Job& job, int first_channel, ChannelNor
       make_channel_norm(mean.get(), variance.get(), job.problem.eps, gamma.get(), beta.get());
 }
 
-__device__ inline void stage_filters(const Job& job, Tile tile, int first_channel, float* filters) {
-  const Problem& problem = job.problem;
-  const Array weight = job.args.weight;
-  const int filter_size = static_cast<int>(problem.in_channels) * job.plan.taps;
-  const auto load_weight = [&](int index) {
-    const auto [row, along] = job.filter_floats.divide(index);
-    const int output = tile.output + row;
-    const int in_filter = first_channel * job.plan.taps + along;
-    return load(weight.data, weight.type, int64_t{output} * filter_size + in_filter,
-                output < problem.out_channels && in_filter < filter_size);
-  };
-  stage(Plan::patch_outputs * job.plan.filter_floats(), load_weight,
-        [&](int index, float value) { filters[index] = value; });
+/// Starts the copy of `count` weights of one output.
+template <class T>
+__device__ void stage_filter(const Job& job, const T* from, int count, T* to) {
+  const int thread = static_cast<int>(threadIdx.x);
+  if (!job.has_aligned_filters) {
+#pragma unroll 4
+    for (int i = thread; i < count; i += threads) to[i] = from[i];
+    return;
+  }
+#pragma unroll 1
+  for (int i = thread * chunk_elements<T>; i < count; i += threads * chunk_elements<T>) {
+    ptx::copy_async(shared_address(to + i), from + i);
+  }
 }
 
-__device__ inline void stage_rows(const Job& job, Tile tile, int first_channel, int channels,
-                                  const ChannelNorm* norms, float* rows) {
+/// Calls visit(row, staged value, position) for this thread's share of the rows, and `padding` for
+/// what lies outside x. A thread keeps to one column, so one position serves many rows.
+template <class Visit, class Padding>
+__device__ void for_each_value(const Job& job, Tile tile, int channels, float* rows, Visit visit,
+                               Padding padding) {
   const Problem& problem = job.problem;
-  const Signal& x = job.args.x;
-  const auto position_of = [&](int column) {
+  const auto [first_row, first_column] = job.row_threads.divide(static_cast<int>(threadIdx.x));
+  if (first_row >= job.row_step) return;
+  const int stride = job.plan.row_floats();
+#pragma unroll 1
+  for (int column = first_column; column < job.plan.columns(); column += threads) {
     const auto [tap, along] = job.tap_spacing.divide(column);
-    return tile.position - static_cast<int>(problem.pad_left) +
-           tap * static_cast<int>(problem.dilation) + along;
-  };
-  const auto is_inside = [&](int position) {
-    return static_cast<unsigned>(position) < static_cast<unsigned>(problem.length);
-  };
-  const auto load_value = [&](int index) {
-    const auto [row, column] = job.columns.divide(index);
-    const int position = position_of(column);
-    return load(x.data, problem.type,
-                tile.sample * x.batch_stride + (first_channel + row) * x.channel_stride + position,
-                is_inside(position));
-  };
-  const auto keep_value = [&](int index, float value) {
-    const auto [row, column] = job.columns.divide(index);
-    if (problem.norm != Norm::none && is_inside(position_of(column))) {
-      value = fmaf(value - norms[row].mean, norms[row].scale, norms[row].shift);
+    const int position = tile.position - static_cast<int>(problem.pad_left) +
+                         tap * static_cast<int>(problem.dilation) + along;
+    if (static_cast<unsigned>(position) >= static_cast<unsigned>(problem.length)) {
+#pragma unroll 1
+      for (int row = first_row; row < channels; row += job.row_step) {
+        padding(rows[row * stride + column]);
+      }
+      continue;
     }
-    rows[row * job.plan.row_floats() + column] = leaky_relu(problem.pre, value);
-  };
-  stage(channels * job.plan.columns(), load_value, keep_value);
+#pragma unroll 4
+    for (int row = first_row; row < channels; row += job.row_step) {
+      visit(row, rows[row * stride + column], position);
+    }
+  }
 }
 
-__device__ inline void multiply(const Plan& plan, const float* filter, const float* row,
-                                float (&sums)[patch_size]) {
+/// Starts the copy of the rows.
+template <class T>
+__device__ void stage_rows(const Job& job, Tile tile, int first_channel, int channels,
+                           float* rows) {
+  const T* const first = row_of<T>(job.args.x, tile.sample, first_channel);
+  const auto copy = [&](int row, float& value, int position) {
+    const T* const source = first + row * job.args.x.channel_stride + position;
+    if constexpr (std::is_same_v<T, float>) {
+      ptx::copy_word_async(shared_address(&value), reinterpret_cast<std::uintptr_t>(source));
+    } else {
+      value = element_of<T>(load_bits(source), 0);
+    }
+  };
+  for_each_value(job, tile, channels, rows, copy, [](float& value) { value = 0; });
+}
+
+/// Each thread takes the values that it staged.
+__device__ inline void activate_rows(const Job& job, Tile tile, int channels,
+                                     const ChannelNorm* norms, float* rows) {
+  const bool has_norm = job.problem.norm != Norm::none;
+  if (!has_norm && job.problem.pre.is_identity()) return;
+  const auto activate = [&](int row, float& value, int /*position*/) {
+    const ChannelNorm norm = has_norm ? norms[row] : ChannelNorm{0, 1, 0, 1};
+    value = leaky_relu(job.problem.pre, fmaf(value - norm.mean, norm.scale, norm.shift));
+  };
+  for_each_value(job, tile, channels, rows, activate, [](float& /*value*/) {});
+}
+
+template <class T>
+__device__ void multiply(const Plan& plan, const T* filter, const float* row,
+                         float (&sums)[patch_size]) {
+#pragma unroll 1
   for (int tap = 0; tap < plan.taps; ++tap, row += plan.tap_spacing) {
 #pragma unroll
     for (int output = 0; output < Plan::patch_outputs; ++output) {
-      const float weight = filter[output * plan.filter_floats() + tap];
+      const float weight = element_of<T>(load_bits(filter + output * plan.filter_size() + tap), 0);
 #pragma unroll
       for (int t = 0; t < Plan::patch_positions; ++t) {
         float& sum = sums[output * Plan::patch_positions + t];
@@ -158,48 +172,54 @@ __device__ float sum_across_warp(float (&sums)[patch_size]) {
   return sums[0];
 }
 
-template <class Arch>
+template <class Arch, class T>
 __global__ void __launch_bounds__(threads, 2) kernel(const __grid_constant__ Job job) {
   extern __shared__ ChannelNorm norms[];
   const Problem& problem = job.problem;
   const ForwardArgs& args = job.args;
   const Plan& plan = job.plan;
-  auto* const filters = reinterpret_cast<float*>(norms + threads);
-  float* const rows = filters + Plan::patch_outputs * plan.filter_floats();
+  auto* const filters = reinterpret_cast<T*>(norms + threads);
+  auto* const rows = reinterpret_cast<float*>(filters + Plan::patch_outputs * plan.filter_size());
 
   const auto [rest, group] = job.output_groups.divide(static_cast<int>(blockIdx.x));
   const auto [sample, along] = job.tiles.divide(rest);
   const Tile tile{sample, group * Plan::patch_outputs, along * plan.positions()};
+  const int outputs =
+      min(Plan::patch_outputs, static_cast<int>(problem.out_channels) - tile.output);
   const int thread = static_cast<int>(threadIdx.x);
-  const int lane = thread % plan.lanes;
-  const int patch_first = thread / plan.lanes * Plan::patch_positions;
-
-  prefetch_filters(job, tile);
-  ptx::await_previous_kernel();
-  ptx::release_next_kernel();
+  const int lane = thread & (plan.lanes() - 1);
+  const int patch_first = (thread >> plan.lane_bits) * Plan::patch_positions;
 
   // The first warp of each patch finishes it.
   const int output = tile.output + lane / Plan::patch_positions;
   const int position = tile.position + patch_first + lane % Plan::patch_positions;
   const bool finishes =
-      lane < patch_size && output < problem.out_channels && position < problem.output_length();
-  const auto offset_in = [&](const auto& signal) {
-    return tile.sample * signal.batch_stride + output * signal.channel_stride + position;
-  };
-  const LoadedValue bias =
-      load(args.bias.data, args.bias.type, output, finishes && args.bias.data != nullptr);
-  const LoadedValue residual = load(args.residual.data, problem.type, offset_in(args.residual),
-                                    finishes && args.residual.data != nullptr);
+      lane < outputs * Plan::patch_positions && position < problem.output_length();
 
+  if (tile.sample == 0 && tile.position == 0) prefetch_filters<T>(job, tile, outputs);
+  ptx::await_previous_kernel();
+  ptx::release_next_kernel();
+  const std::uint32_t residual = load_if(finishes && args.residual.data != nullptr,
+                                         row_of<T>(args.residual, tile.sample, output) + position);
+  const LoadedValue bias(args.bias, finishes ? output : 0, 0);
+
+  // The sums of outputs that do not exist may hold anything.
   float sums[patch_size] = {};
-  for (int first = 0; first < problem.in_channels; first += plan.lanes) {
-    const int channels = min(plan.lanes, static_cast<int>(problem.in_channels) - first);
+  for (int first = 0; first < problem.in_channels; first += plan.lanes()) {
+    const int channels = min(plan.lanes(), static_cast<int>(problem.in_channels) - first);
+#pragma unroll 1
+    for (int i = 0; i < outputs; ++i) {
+      stage_filter(job, filter_of<T>(job, tile.output + i) + first * plan.taps,
+                   channels * plan.taps, filters + i * plan.filter_size());
+    }
+    stage_rows<T>(job, tile, first, channels, rows);
+    ptx::commit_copies();
     if (problem.norm != Norm::none) {
       stage_norms(job, first, norms);
       __syncthreads();
     }
-    stage_filters(job, tile, first, filters);
-    stage_rows(job, tile, first, channels, norms, rows);
+    ptx::await_copies<0>();
+    activate_rows(job, tile, channels, norms, rows);
     __syncthreads();
     if (lane < channels) {
       multiply(plan, filters + lane * plan.taps, rows + lane * plan.row_floats() + patch_first,
@@ -213,26 +233,31 @@ __global__ void __launch_bounds__(threads, 2) kernel(const __grid_constant__ Job
   __syncthreads();
   if (!finishes) return;
   float sum = 0;
-  for (int other = 0; other < plan.lanes; other += 32) sum += warp_sums[thread + other];
-  sum = leaky_relu(problem.mid, sum + bias.get()) + residual.get();
-  store_value({args.y.data, problem.type}, offset_in(args.y), leaky_relu(problem.post, sum));
+  for (int other = 0; other < plan.lanes(); other += 32) sum += warp_sums[thread + other];
+  sum = leaky_relu(problem.mid, sum + bias.get()) + element_of<T>(residual, 0);
+  row_of<T>(args.y, tile.sample, output)[position] = T(leaky_relu(problem.post, sum));
 }
 
+/// The weights have the problem's type.
 template <class Arch>
 void run(const Problem& problem, const ForwardArgs& args, const Plan& plan,
          const Context& context) {
   const auto groups = static_cast<int>(ceil_div(problem.out_channels, Plan::patch_outputs));
   const auto tiles = static_cast<int>(ceil_div(problem.output_length(), plan.positions()));
-  launch<Arch, kernel<Arch>>({problem.batch * tiles * groups, threads, plan.shared_bytes()},
-                             context,
-                             Job{.problem = problem,
-                                 .args = args,
-                                 .plan = plan,
-                                 .output_groups = Divisor(groups),
-                                 .tiles = Divisor(tiles),
-                                 .columns = Divisor(plan.columns()),
-                                 .tap_spacing = Divisor(plan.tap_spacing),
-                                 .filter_floats = Divisor(plan.filter_floats())});
+  const auto filter_bits = reinterpret_cast<std::intptr_t>(args.weight.data) |
+                           problem.in_channels * problem.kernel_size * size_of(problem.type);
+  const Job job{.problem = problem,
+                .args = args,
+                .plan = plan,
+                .output_groups = Divisor(groups),
+                .tiles = Divisor(tiles),
+                .tap_spacing = Divisor(plan.tap_spacing),
+                .row_threads = Divisor(std::min(plan.columns(), threads)),
+                .row_step = threads / std::min(plan.columns(), threads),
+                .has_aligned_filters = filter_bits % sizeof(Words) == 0};
+  const Grid grid{problem.batch * tiles * groups, threads, plan.shared_bytes(problem.type)};
+  with_element_type(problem.type,
+                    [&]<class T>(T) { launch<Arch, kernel<Arch, T>>(grid, context, job); });
 }
 
 }  // namespace atrous::cuda::small_layer

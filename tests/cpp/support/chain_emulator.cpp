@@ -159,10 +159,9 @@ void check_fills(const chain::Job& job) {
 
 void ChainEmulator::pack(std::span<const chain::Packing> packings,
                          const Context& /*context*/) const {
-  packings_.clear();
   for (const chain::Packing& packing : packings) {
     std::memset(packing.packed, 0xff, chain::packed_bytes(packing.layout));
-    packings_.emplace(packing.packed, packing);
+    packings_.insert_or_assign(packing.packed, packing);
   }
 }
 
