@@ -2,6 +2,7 @@
 #include <deque>
 #include <limits>
 
+#include "pass_activations.hpp"
 #include "pass_kernels.hpp"
 #include "reference/passes.hpp"
 #include "support/harness.hpp"
@@ -335,6 +336,33 @@ TEST_P(Passes, ActivationsAreAccurateAtEveryMagnitude) {
       const double floor = std::isnan(inputs[i]) ? 0 : std::min(std::abs(inputs[i]), 1.) / 2;
       ASSERT_TRUE(is_close({actual[i]}, {expected[i]}, 4e-7, floor))
           << "kind " << kind << " of " << inputs[i];
+    }
+  }
+}
+
+TEST(PassActivations, DerivativesMatchDifferences) {
+  constexpr double step = 1e-6;
+  constexpr double weight = 0.7;
+  constexpr double beta = 1.3;
+  for (int kind = 0; kind <= static_cast<int>(Kind::snake); ++kind) {
+    const Activation activation{static_cast<Kind>(kind), 0.5F};
+    for (const double x : {-2., -0.5, 0.25, 3.}) {
+      const auto difference = [&](double dx, double dweight, double dbeta) {
+        return (pass::exact_value(activation, x + dx, weight + dweight, beta + dbeta) -
+                pass::exact_value(activation, x - dx, weight - dweight, beta - dbeta)) /
+               step;
+      };
+      const auto check = [&](auto function) {
+        EXPECT_NEAR(function.gradient(x, 2.), difference(step, 0, 0), 1e-7) << "kind " << kind;
+        if constexpr (requires { function.weight_gradient(x, x); }) {
+          EXPECT_NEAR(function.weight_gradient(x, 2), difference(0, step, 0), 1e-7);
+        }
+        if constexpr (requires { function.beta_gradient(x, x); }) {
+          EXPECT_NEAR(function.beta_gradient(x, 2), difference(0, 0, step), 1e-7);
+        }
+      };
+      pass::with_definition<pass::ExactMath<double>>(activation, weight,
+                                                     pass::snake_gain(activation, beta), check);
     }
   }
 }

@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(max_threads, resident_maps)
   const Tiling& tiling = job.tiling;
   const pass::Values& values = job.map.values;
   const pass::Spread& spread = job.map.spread;
-  const Share share = tiling.share(blockIdx.x, threadIdx.x);
+  const Share share = tiling.share(block_from_end(), threadIdx.x);
   const bool has_work = share.team < share.rows && share.phase < spread.phases;
   const Row row = tiling.row(share, share.team);
   void* const result = row_start(job.map.result, values.type,
@@ -111,8 +111,10 @@ void launch_map(const pass::Map& map, Backend backend, const Context& context) {
   }
   narrow(cut.width * spread.stride);
   narrow(values.channels * spread.phases * map.merge.count);
-  const Tiling tiling({.rows = values.batch * values.channels}, values.channels, cut,
-                      most / cut.lanes, 1, spread.phases, phases);
+  // Long rows go by sample and position, as in the layers. Short ones fill tiles across samples.
+  const RowSets sets = cut.segments > 1 ? RowSets{values.batch, values.channels, values.channels}
+                                        : RowSets{.rows = values.batch * values.channels};
+  const Tiling tiling(sets, values.channels, cut, most / cut.lanes, 1, spread.phases, phases);
   launch_pass<map_kernel<Quads>>(
       {tiling.blocks, tiling.threads, TermTable::bytes(values.steps, tiling)}, backend, context,
       MapJob{tiling, Divisor(narrow(map.merge.count)), map});

@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(max_threads, resident_blocks)
     measure_kernel(const __grid_constant__ MeasureJob job) {
   const Tiling& tiling = job.tiling;
   const pass::Values& values = job.values;
-  const Share share = tiling.share(blockIdx.x, threadIdx.x);
+  const Share share = tiling.share(block_from_end(), threadIdx.x);
   Place<Quads> place(share.first + Runs<Quads>::offset(share.lane), values.length,
                      Runs<Quads>::quad_step(tiling));
   const int rows = place.has(0) ? share.rows : 0;
@@ -53,9 +53,9 @@ __global__ void __launch_bounds__(max_threads, resident_blocks)
   powers = sum_over_block(powers);
   if (threadIdx.x != 0) return;
   if (job.total.count == 1) {
-    job.total.moments[blockIdx.x] = powers.moments(job.total.inverse_size, job.total.eps);
+    job.total.moments[block_from_end()] = powers.moments(job.total.inverse_size, job.total.eps);
   } else {
-    job.total.parts[blockIdx.x] = powers;
+    job.total.parts[block_from_end()] = powers;
   }
 }
 

@@ -29,6 +29,10 @@ __device__ inline void await_and_release() {
   ptx::release_next_kernel();
 }
 
+/// Layers run from a tensor's start to its end. A pass that runs backward starts with what the last
+/// layer left in the L2 cache, and leaves there what the next one starts with.
+__device__ inline unsigned block_from_end() { return gridDim.x - 1 - blockIdx.x; }
+
 template <class T>
 __device__ T* shared_memory() {
   extern __shared__ uint4 shared_chunks[];

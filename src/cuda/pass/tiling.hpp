@@ -108,8 +108,8 @@ struct Tiling {
 
   [[nodiscard]] constexpr Share share(unsigned block, unsigned thread) const {
     const auto [tile, phase_group] = phase_groups.divide(static_cast<int>(block));
-    const auto [band, segment] = segments.divide(tile);
-    const auto [set, row_group] = row_groups.divide(band);
+    const auto [band, row_group] = row_groups.divide(tile);
+    const auto [set, segment] = segments.divide(band);
     const auto [worker, phase] = phases.divide(static_cast<int>(thread));
     const auto [team, lane] = lanes.divide(worker);
     const int first_row = row_group * rows;
