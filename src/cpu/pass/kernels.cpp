@@ -6,6 +6,7 @@
 #include "cpu/pass/evaluator.hpp"
 #include "cpu/pass/measure.hpp"
 #include "pass_kernels.hpp"
+#include "pass_taps.hpp"
 
 namespace atrous::cpu {
 namespace {
@@ -68,7 +69,8 @@ class CpuPassKernels final : public PassKernels {
     });
   }
 
-  void filter(const pass::Filter& filter, const Context& context) const override {
+  void filter(const pass::Filter& whole, const Context& context) const override {
+    const pass::Filter filter = without_idle_taps(whole);
     const pass::Values& values = filter.values;
     const int64_t taps = filter.kernel_size;
     const Evaluator evaluator(kernels_, values);
@@ -80,8 +82,10 @@ class CpuPassKernels final : public PassKernels {
       const Strip sums = take_strip(Buffer::result, strip.rows, region.positions.size);
       const Strip weights = take_strip(Buffer::operand, strip.rows, taps);
       const Region filters{0, region.channels, {0, taps}};
-      kernels_.read(filter.weight.type,
-                    filters.of(Signal{filter.weight.data, 0, taps}, filter.weight.type), weights);
+      kernels_.read(
+          filter.weight.type,
+          filters.of(Signal{filter.weight.data, 0, whole.kernel_size}, filter.weight.type),
+          weights);
       for (int64_t row = 0; row < strip.rows; ++row) {
         const Strip phases = window.split(kernels_, strip, row);
         for (int64_t tap = 0; row == 0 && tap < taps; ++tap) {

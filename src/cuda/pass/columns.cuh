@@ -145,8 +145,8 @@ void launch_columns(const Pass& pass, Backend backend, const Context& context) {
   const int64_t filling = std::min<int64_t>(values.batch * quads / blocks_to_fill_a_gpu, 64);
   const int64_t wanted = std::bit_floor(static_cast<unsigned>(std::max(widest, filling)));
   const auto lanes = static_cast<int>(std::min(wanted, quads));
-  const int teams = std::min(column_threads / lanes, narrow(values.channels));
-  const int segments = narrow(ceil_div(quads, lanes));
+  const int teams = std::min(column_threads / lanes, to_int(values.channels));
+  const int segments = to_int(ceil_div(quads, lanes));
   const int threads = teams * lanes;
   launch_pass<Kernel>(
       {values.batch * segments, threads, threads * quad * static_cast<int>(sizeof(Sum))}, backend,

@@ -8,8 +8,6 @@
 
 namespace atrous::cuda::passes {
 
-inline constexpr int weight_quads = 4;
-
 struct LayerJob {
   Tiling tiling;
   Divisor taps;
@@ -24,9 +22,9 @@ struct DeriveJob {
   LayerJob layers[max_layer_jobs];
 };
 
-__device__ __forceinline__ Fetched<weight_quads> fetch_weights(const LayerJob& job, int output,
+__device__ __forceinline__ Fetched<narrow_quads> fetch_weights(const LayerJob& job, int output,
                                                                int phase,
-                                                               const Place<weight_quads>& place) {
+                                                               const Place<narrow_quads>& place) {
   const pass::Derivation& layer = job.derivation;
   const bool flips = layer.is_transposed;
   const int64_t input_step = (flips ? layer.out_channels : 1) * layer.kernel_size;
@@ -37,9 +35,9 @@ __device__ __forceinline__ Fetched<weight_quads> fetch_weights(const LayerJob& j
   if (tap_step == 1 && layer.taps == layer.kernel_size) {
     return fetch(source, layer.source.type, place, false);
   }
-  Fetched<weight_quads> fetched;
+  Fetched<narrow_quads> fetched;
   with_width(layer.source.type, [&]<class Bits>(Bits) {
-    unrolled<quad * weight_quads>([&](int i) {
+    unrolled<quad * narrow_quads>([&](int i) {
       const auto [input, tap] = job.taps.divide(static_cast<int>(place.first) + place.offset(i));
       const Bits* const weight = static_cast<const Bits*>(source) + input * input_step;
       if (place.has(i)) fetched.words[i] = weight[tap * tap_step];
@@ -64,12 +62,12 @@ __global__ void __launch_bounds__(max_threads)
                                           : output * layer.phases + share.phase;
   const int64_t length = layer.weight.data == nullptr ? 0 : layer.in_channels * layer.taps;
   void* const result = advance(layer.weight.data, layer.weight.type, row * length);
-  const Place<weight_quads> place(
+  const Place<narrow_quads> place(
       share.first + quad * share.lane - into_quad(result, layer.weight.type), length,
       job.tiling.quad_step());
-  const Fetched<weight_quads> fetched = fetch_weights(job, output, share.phase, place);
+  const Fetched<narrow_quads> fetched = fetch_weights(job, output, share.phase, place);
   const Terms norm = pass::running_terms(layer.norm, layer.eps, output, Reader{});
-  Bunch<weight_quads> weights = fetched.unpack(layer.source.type);
+  Bunch<narrow_quads> weights = fetched.unpack(layer.source.type);
   weights.change([&](float weight, int) { return weight * norm.scale; });
   store(result, layer.weight.type, place, weights);
 
@@ -83,12 +81,12 @@ __global__ void __launch_bounds__(max_threads)
 inline LayerJob job_for(const pass::Derivation& layer) {
   // A transposed layer's source runs along the outputs, so a tile needs many of those.
   constexpr int transposed_lanes = 8;
-  const int64_t length = layer.weight.data == nullptr ? 1 : narrow(layer.in_channels * layer.taps);
+  const int64_t length = layer.weight.data == nullptr ? 1 : to_int(layer.in_channels * layer.taps);
   const int phases = phases_in_tile(layer.phases);
-  const RowCut cut = cut_row<weight_quads>(
+  const RowCut cut = cut_row<narrow_quads>(
       length + alignment_slack({layer.weight.data, 0, length}, layer.weight.type),
       layer.is_transposed ? transposed_lanes : max_threads / phases);
-  narrow(layer.kernel_size);
+  to_int(layer.kernel_size);
   return {{{.rows = layer.out_channels},
            layer.out_channels,
            cut,
@@ -96,7 +94,7 @@ inline LayerJob job_for(const pass::Derivation& layer) {
            1,
            layer.phases,
            phases},
-          Divisor(narrow(layer.taps)),
+          Divisor(to_int(layer.taps)),
           layer};
 }
 
@@ -106,7 +104,7 @@ inline void launch_derive(std::span<const pass::Derivation> layers, Backend back
     DeriveJob all{};
     int64_t blocks = 0;
     for (std::size_t i = 0; i < max_layer_jobs; ++i) {
-      all.first_blocks[i] = narrow(blocks);
+      all.first_blocks[i] = to_int(blocks);
       if (first + i >= layers.size()) continue;
       all.layers[i] = job_for(layers[first + i]);
       blocks += all.layers[i].tiling.blocks;

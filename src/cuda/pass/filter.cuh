@@ -6,7 +6,9 @@
 
 #include <numeric>
 
+#include "cuda/pass/plane.cuh"
 #include "cuda/pass/steps.cuh"
+#include "pass_taps.hpp"
 
 namespace atrous::cuda::passes {
 
@@ -19,74 +21,11 @@ struct FilterJob {
   int pitch;       ///< From one team's plane to the next.
   int sums_start;  ///< Where the threads keep their sums between planes.
   int terms_start;
+  int64_t weight_stride;
   pass::Filter filter;
 };
 
-__device__ inline float4 quad_at(const float* floats) {
-  return *reinterpret_cast<const float4*>(floats);
-}
-
-__device__ inline SharedAddress address_of(const float* floats) {
-  return ptx::pinned(static_cast<SharedAddress>(__cvta_generic_to_shared(floats)));
-}
-
-/// Stores the quads whose offsets are below `end`. The compiler would split a plain store into
-/// four, whose banks conflict.
-template <int Quads>
-__device__ __forceinline__ void put_quads(const Bunch<Quads>& bunch, float* target, int step,
-                                          int end) {
-  const SharedAddress first = address_of(target);
-  unrolled<Quads>([&](int q) {
-    const Words chunk = make_chunk<float>([&](int i) { return bunch.at[quad * q + i]; });
-    if (q * step < end) ptx::store_shared_chunk(first + q * step * sizeof(float), chunk);
-  });
-}
-
-/// Adds neighbouring taps, the first of which starts `Shift` after each aligned quad.
-template <int Shift, int Taps, int Quads>
-__device__ __forceinline__ void add_taps(const float* weights, float* aligned, int step,
-                                         Bunch<Quads>& sums) {
-  static_assert(Shift + Taps <= quad + 1);
-  float own[Taps];
-  unrolled<Taps>([&](int tap) { own[tap] = weights[tap]; });
-  unrolled<Quads>([&](int q) {
-    const float4 near = quad_at(aligned + q * step);
-    const float4 far = Shift + Taps == 1 ? near : quad_at(aligned + q * step + quad);
-    const float values[] = {near.x, near.y, near.z, near.w, far.x, far.y, far.z, far.w};
-    unrolled<Taps * quad>([&](int i) {
-      float& sum = sums.at[quad * q + i % quad];
-      sum = fmaf(own[i / quad], values[Shift + i / quad + i % quad], sum);
-    });
-  });
-}
-
-template <int Quads>
-__device__ __forceinline__ void add_plane(const FilterJob& job, float* plane, int offset, int taps,
-                                          Bunch<Quads>& sums) {
-  const int step = Runs<Quads>::quad_step(job.tiling);
-  const float* weights = plane + job.plane;
-#pragma unroll 1
-  do {
-    float* const aligned = plane + (offset & -quad);
-    int added = 1;
-    if ((offset & 1) != 0) {
-      (offset & 2) == 0 ? add_taps<1, 1>(weights, aligned, step, sums)
-                        : add_taps<3, 1>(weights, aligned, step, sums);
-    } else if ((offset & 2) != 0) {
-      add_taps<2, 1>(weights, aligned, step, sums);
-    } else if (job.spacing != 1 || taps < quad) {
-      add_taps<0, 1>(weights, aligned, step, sums);
-    } else {
-      add_taps<0, quad>(weights, aligned, step, sums);
-      added = quad;
-    }
-    taps -= added;
-    weights += added;
-    offset += added * job.spacing;
-  } while (taps > 0);
-}
-
-/// Stages the values from `origin` on, as far as `extent`. The first `skipped` are zeros. All
+/// Stages `extent` values from `origin` on. Those before the row are only zeroed. All
 /// threads call `meanwhile` once, while their first loads are in flight.
 template <int Quads, class Meanwhile>
 __device__ __forceinline__ void stage_plane(const FilterJob& job, const Share& share, Row row,
@@ -109,8 +48,9 @@ __device__ __forceinline__ void stage_plane(const FilterJob& job, const Share& s
     if (is_first) meanwhile();
     is_first = false;
     Bunch<Quads> bunch = x.unpack(values.type);
-    if (place.defined != 0)
+    if (place.defined != 0) {
       apply_steps(values.steps, values, row, place, terms.of_row(share.team), bunch);
+    }
     place.fill_undefined(bunch, 0);
     put_quads(bunch, plane + index, step, extent - index);
     index += covered;
@@ -177,7 +117,7 @@ __global__ void __launch_bounds__(max_threads, resident_blocks)
     stage_plane<Quads>(job, share, row, before, start - shift, extent, plane, [&] {
 #pragma unroll 1
       for (int tap = share.lane; has_work && tap <= taps; tap += tiling.lanes.value()) {
-        const int64_t index = row.channel * filter.kernel_size + first_tap + tap * period;
+        const int64_t index = row.channel * job.weight_stride + first_tap + tap * period;
         plane[job.plane + tap] =
             read_or(tap < taps ? filter.weight : filter.bias, tap < taps ? index : row.channel, 0);
       }
@@ -194,7 +134,8 @@ __global__ void __launch_bounds__(max_threads, resident_blocks)
     } else {
       unrolled<sums.size>([&](int i) { sums.at[i] = kept_sums[i / quad * kept_step + i % quad]; });
     }
-    add_plane(job, plane, shift + Runs<Quads>::offset(share.lane), taps, sums);
+    add_plane(plane, shift + Runs<Quads>::offset(share.lane), Runs<Quads>::quad_step(tiling),
+              plane + job.plane, taps, job.spacing, sums);
     first_tap += taps * period;
     if (first_tap >= kernel_size) first_tap = ++phase;
     if (is_wide || phase == period) break;
@@ -208,7 +149,7 @@ inline constexpr int longest_halo = 2048;
 inline constexpr int most_taps = 256;  ///< Of a plane.
 
 template <int Quads>
-inline constexpr int team_capacity = max_threads* quad* Quads;
+inline constexpr int team_capacity = Bunch<Quads>::size* max_threads;
 
 /// With room for a plane's misalignment.
 inline int64_t margin_for(int64_t halo) { return round_up(halo + quad - 1, quad); }
@@ -230,28 +171,30 @@ RowCut cut_filtered_row(const pass::Filter& filter, int halo) {
 }
 
 template <int Quads>
-void launch_filter(const pass::Filter& filter, Backend backend, const Context& context) {
+void launch_filter(const pass::Filter& filter, int64_t weight_stride, Backend backend,
+                   const Context& context) {
   constexpr int plane_floats = 6144;  // Of all teams.
   const pass::Values& values = filter.values;
   const int64_t rows = values.batch * values.channels;
   const int64_t common = std::gcd(filter.stride, filter.dilation);
-  const int64_t period = std::min(filter.stride / common, int64_t{narrow(filter.kernel_size)});
+  const int64_t period = std::min(filter.stride / common, int64_t{to_int(filter.kernel_size)});
   const int64_t spacing = filter.dilation / common;
   const int64_t fitting = 1 + longest_halo / spacing;
 
-  FilterJob job{.period = Divisor(static_cast<int>(period)), .filter = filter};
+  FilterJob job{.period = Divisor(static_cast<int>(period)),
+                .weight_stride = weight_stride,
+                .filter = filter};
   job.group_taps = static_cast<int>(
       std::min({ceil_div(filter.kernel_size, period), fitting, int64_t{most_taps}}));
   job.spacing = job.group_taps > 1 ? static_cast<int>(spacing) : 0;
   const int halo = (job.group_taps - 1) * job.spacing;
   const RowCut cut = cut_filtered_row<Quads>(filter, halo);
-  narrow(cut.lanes * quad * Quads * filter.stride);
+  to_int(cut.lanes * quad * Quads * filter.stride);
   job.plane = round_up(cut.lanes * quad * Quads + halo + 2 * quad, quad);
   job.pitch = job.plane + round_up(job.group_taps + 1, quad);
-  const Tiling& tiling = job.tiling = {{.rows = rows},
-                                       values.channels,
-                                       cut,
-                                       std::min(max_threads / cut.lanes, plane_floats / job.pitch)};
+  const int teams = std::min(max_threads / cut.lanes, plane_floats / job.pitch);
+  const Tiling tiling({.rows = rows}, values.channels, cut, teams);
+  job.tiling = tiling;
   job.sums_start = tiling.teams * job.pitch;
   job.terms_start =
       job.sums_start + (job.group_taps < filter.kernel_size ? quad * Quads * max_threads : 0);
@@ -260,15 +203,16 @@ void launch_filter(const pass::Filter& filter, Backend backend, const Context& c
   launch_pass<filter_kernel<Quads>>({tiling.blocks, tiling.threads, bytes}, backend, context, job);
 }
 
-inline void launch_filter(const pass::Filter& filter, Backend backend, const Context& context) {
+inline void launch_filter(const pass::Filter& whole, Backend backend, const Context& context) {
+  const pass::Filter filter = without_idle_taps(whole);
   static_assert(longest_halo <= team_capacity<wide_quads> / 2);
   const bool fits_one_plane = filter.stride == 1 && filter.kernel_size <= most_taps &&
                               (filter.kernel_size - 1) * filter.dilation <= longest_halo;
   if (fits_one_plane && suits_wide_bunches(filter.values) && suits_runs(filter.length) &&
       are_plain(filter.after)) {
-    return launch_filter<wide_quads>(filter, backend, context);
+    return launch_filter<wide_quads>(filter, whole.kernel_size, backend, context);
   }
-  launch_filter<4>(filter, backend, context);
+  launch_filter<narrow_quads>(filter, whole.kernel_size, backend, context);
 }
 
 }  // namespace atrous::cuda::passes

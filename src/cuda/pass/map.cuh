@@ -109,15 +109,15 @@ void launch_map(const pass::Map& map, Backend backend, const Context& context) {
     const int64_t lanes = std::min(round_up(cut.lanes, period), most / period * period);
     cut = cut_for_lanes<Quads>(positions, static_cast<int>(lanes));
   }
-  narrow(cut.width * spread.stride);
-  narrow(values.channels * spread.phases * map.merge.count);
+  to_int(cut.width * spread.stride);
+  to_int(values.channels * spread.phases * map.merge.count);
   // Long rows go by sample and position, as in the layers. Short ones fill tiles across samples.
   const RowSets sets = cut.segments > 1 ? RowSets{values.batch, values.channels, values.channels}
                                         : RowSets{.rows = values.batch * values.channels};
   const Tiling tiling(sets, values.channels, cut, most / cut.lanes, 1, spread.phases, phases);
   launch_pass<map_kernel<Quads>>(
       {tiling.blocks, tiling.threads, TermTable::bytes(values.steps, tiling)}, backend, context,
-      MapJob{tiling, Divisor(narrow(map.merge.count)), map});
+      MapJob{tiling, Divisor(to_int(map.merge.count)), map});
 }
 
 inline void launch_map(pass::Map map, Backend backend, const Context& context) {
@@ -128,7 +128,7 @@ inline void launch_map(pass::Map map, Backend backend, const Context& context) {
       lane_period(map.merge) <= max_threads / phases_in_tile(map.spread.phases)) {
     return launch_map<wide_quads>(map, backend, context);
   }
-  launch_map<4>(map, backend, context);
+  launch_map<narrow_quads>(map, backend, context);
 }
 
 }  // namespace atrous::cuda::passes

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/core/launch.cuh"
-#include "cuda/pass/bunch.cuh"
+#include "cuda/pass/access.cuh"
 #include "cuda/pass/math.cuh"
 #include "pass_terms.hpp"
 

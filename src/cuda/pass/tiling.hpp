@@ -16,8 +16,9 @@ namespace atrous::cuda::passes {
 using std::int64_t;
 
 inline constexpr int quad = 4;
-/// Finding a bunch takes some hundred instructions, which 16-bit values pay for only in so large a
-/// one. That leaves no registers for an operand.
+inline constexpr int narrow_quads = 4;
+/// Finding a bunch takes hundreds of instructions, which fewer 16-bit values do not pay for. These
+/// leave no registers for an operand.
 inline constexpr int wide_quads = 8;
 inline constexpr int max_threads = 128;
 /// For 96 registers a thread.
@@ -26,7 +27,7 @@ inline constexpr int resident_blocks = 5;
 inline constexpr int max_tile_rows = 64;
 
 /// Rows, blocks and distances within a tile are ints, with room for a sum of two.
-inline int narrow(int64_t value) {
+inline int to_int(int64_t value) {
   if (value > std::numeric_limits<int>::max() / 2) throw Error("the tensor is too large");
   return static_cast<int>(value);
 }
@@ -93,17 +94,17 @@ struct Tiling {
         rows(teams * std::min(rounds, max_tile_rows / teams)),
         width(cut.width),
         threads(round_up(teams * cut.lanes * tile_phases, 32)),
-        set_rows(narrow(sets.rows)),
-        set_stride(narrow(sets.set_stride)),
-        row_stride(narrow(sets.row_stride)),
+        set_rows(to_int(sets.rows)),
+        set_stride(to_int(sets.set_stride)),
+        row_stride(to_int(sets.row_stride)),
         phases(tile_phases),
         lanes(cut.lanes),
-        channels(narrow(channels)),
-        phase_groups(narrow(ceil_div(all_phases, tile_phases))),
-        segments(narrow(cut.segments)),
+        channels(to_int(channels)),
+        phase_groups(to_int(ceil_div(all_phases, tile_phases))),
+        segments(to_int(cut.segments)),
         row_groups(ceil_div(set_rows, rows)),
-        blocks(narrow(sets.count * row_groups.value() * cut.segments * phase_groups.value())) {
-    narrow(sets.count * sets.rows);
+        blocks(to_int(sets.count * row_groups.value() * cut.segments * phase_groups.value())) {
+    to_int(sets.count * sets.rows);
   }
 
   [[nodiscard]] constexpr Share share(unsigned block, unsigned thread) const {
@@ -172,8 +173,7 @@ struct Runs {
 /// Whether rows fill enough of their runs.
 inline bool suits_runs(int64_t length) { return length > Runs<wide_quads>::length / 2; }
 
-/// Phases that share a tile: as few and as even groups as leave each team a sector's worth of
-/// lanes.
+/// Phases go in even groups, which leave each team at least eight lanes.
 inline int phases_in_tile(int64_t phases) {
   constexpr int most = 16;
   return static_cast<int>(ceil_div(phases, ceil_div(phases, most)));
