@@ -97,7 +97,9 @@ inline bool move_few_phases(std::conditional_t<splits, const float, float>* __re
                             Strip phases) {
   if constexpr (count <= 4) {
     if (phases.rows != count) return move_few_phases<splits, count + 1>(row, phases);
+#ifndef __clang__
 #pragma GCC ivdep
+#endif
     for (int64_t t = 0; t < phases.length; ++t) {
       for (int64_t phase = 0; phase < count; ++phase) {
         float& in_phase = phases.data[phase * phases.pitch + t];
@@ -256,7 +258,7 @@ inline void softmax_strip(bool is_log, Strip strip) {
   }
 }
 
-constexpr StripKernels strip_kernels{
+inline constexpr StripKernels strip_kernels{
     .read = read_strip,
     .write = write_strip,
     .activate = activate_strip,

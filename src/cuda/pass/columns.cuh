@@ -55,20 +55,22 @@ struct Column {
   /// Gives each thread the totals of all teams.
   template <class Sum>
   __device__ __forceinline__ void add_teams(Sum (&sums)[quad]) const {
-    const int threads = teams * lanes;
-    Sum* const own = shared_memory<Sum>() + threadIdx.x;
+    const auto slot = [&](int i, int of_team) -> Sum& {
+      const int index = (i * teams + of_team - team) * lanes + static_cast<int>(threadIdx.x);
+      return shared_memory<Sum>()[index];
+    };
     for (int left = teams; left > 1;) {
       const int half = (left + 1) / 2;
-      if (team >= half && team < left) unrolled<quad>([&](int i) { own[i * threads] = sums[i]; });
+      if (team >= half && team < left) unrolled<quad>([&](int i) { slot(i, team) = sums[i]; });
       __syncthreads();
       if (team + half < left) {
-        unrolled<quad>([&](int i) { sums[i].add(own[i * threads + half * lanes]); });
+        unrolled<quad>([&](int i) { sums[i].add(slot(i, team + half)); });
       }
       left = half;
     }
-    if (team == 0) unrolled<quad>([&](int i) { own[i * threads] = sums[i]; });
+    if (team == 0) unrolled<quad>([&](int i) { slot(i, team) = sums[i]; });
     __syncthreads();
-    unrolled<quad>([&](int i) { sums[i] = own[i * threads - team * lanes]; });
+    unrolled<quad>([&](int i) { sums[i] = slot(i, 0); });
   }
 
   const pass::Values& values;
@@ -105,7 +107,7 @@ __global__ void __launch_bounds__(column_threads)
   float scales[quad];
   unrolled<quad>([&](int i) {
     // As in PyTorch, an infinity makes its whole column NaN.
-    const float sum = totals[i].sum + (totals[i].largest - totals[i].largest);
+    const float sum = isinf(totals[i].largest) ? NAN : totals[i].sum;
     scales[i] = is_log ? logf(sum) : GpuMath::reciprocal(sum);
   });
   column.sweep([&](Row row, Bunch<1> bunch) {

@@ -40,7 +40,8 @@ __device__ __forceinline__ Fetched<narrow_quads> fetch_weights(const LayerJob& j
     unrolled<quad * narrow_quads>([&](int i) {
       const auto [input, tap] = job.taps.divide(static_cast<int>(place.first) + place.offset(i));
       const Bits* const weight = static_cast<const Bits*>(source) + input * input_step;
-      if (place.has(i)) fetched.words[i] = weight[tap * tap_step];
+      const int offset = tap * tap_step;
+      if (place.has(i)) fetched.words[i] = weight[offset];
     });
   });
   return fetched;
@@ -63,7 +64,7 @@ __global__ void __launch_bounds__(max_threads)
   const int64_t length = layer.weight.data == nullptr ? 0 : layer.in_channels * layer.taps;
   void* const result = advance(layer.weight.data, layer.weight.type, row * length);
   const Place<narrow_quads> place(
-      share.first + quad * share.lane - into_quad(result, layer.weight.type), length,
+      share.first + share.offset() - into_quad(result, layer.weight.type), length,
       job.tiling.quad_step());
   const Fetched<narrow_quads> fetched = fetch_weights(job, output, share.phase, place);
   const Terms norm = pass::running_terms(layer.norm, layer.eps, output, Reader{});

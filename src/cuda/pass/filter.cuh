@@ -57,7 +57,7 @@ __device__ __forceinline__ void stage_plane(const FilterJob& job, const Share& s
   } while (!is_wide && index < extent);
   const auto put_zeros = [&](int first, int end) {
 #pragma unroll 1
-    for (int i = first + quad * share.lane; i < end; i += job.tiling.quad_step()) {
+    for (int i = first + share.offset(); i < end; i += job.tiling.quad_step()) {
       ptx::store_shared_chunk(address_of(plane + i), {});
     }
   };
@@ -97,9 +97,10 @@ __global__ void __launch_bounds__(max_threads, resident_blocks)
   float* const floats = shared_memory<float>();
   float* const plane = floats + (has_work ? share.team * job.pitch : 0);
   constexpr int kept_step = quad * max_threads;
-  float* const kept_sums = floats + job.sums_start + quad * threadIdx.x;
+  const int own_sums = job.sums_start + quad * static_cast<int>(threadIdx.x);
+  float* const kept_sums = floats + own_sums;
   const TermTable before{reinterpret_cast<Terms*>(floats + job.terms_start), values.steps};
-  const TermTable after{before.entries + values.steps.count * tiling.rows, filter.after};
+  const TermTable after{before.row(tiling.rows), filter.after};
   await_and_release();
 
   Bunch<Quads> sums;
@@ -117,7 +118,8 @@ __global__ void __launch_bounds__(max_threads, resident_blocks)
     stage_plane<Quads>(job, share, row, before, start - shift, extent, plane, [&] {
 #pragma unroll 1
       for (int tap = share.lane; has_work && tap <= taps; tap += tiling.lanes.value()) {
-        const int64_t index = row.channel * job.weight_stride + first_tap + tap * period;
+        const int in_kernel = first_tap + tap * period;
+        const int64_t index = row.channel * job.weight_stride + in_kernel;
         plane[job.plane + tap] =
             read_or(tap < taps ? filter.weight : filter.bias, tap < taps ? index : row.channel, 0);
       }
@@ -149,7 +151,7 @@ inline constexpr int longest_halo = 2048;
 inline constexpr int most_taps = 256;  ///< Of a plane.
 
 template <int Quads>
-inline constexpr int team_capacity = Bunch<Quads>::size* max_threads;
+inline constexpr int team_capacity = Bunch<Quads>::size * max_threads;
 
 /// With room for a plane's misalignment.
 inline int64_t margin_for(int64_t halo) { return round_up(halo + quad - 1, quad); }
@@ -189,7 +191,7 @@ void launch_filter(const pass::Filter& filter, int64_t weight_stride, Backend ba
   job.spacing = job.group_taps > 1 ? static_cast<int>(spacing) : 0;
   const int halo = (job.group_taps - 1) * job.spacing;
   const RowCut cut = cut_filtered_row<Quads>(filter, halo);
-  to_int(cut.lanes * quad * Quads * filter.stride);
+  to_int(filter.stride * cut.lanes * quad * Quads);
   job.plane = round_up(cut.lanes * quad * Quads + halo + 2 * quad, quad);
   job.pitch = job.plane + round_up(job.group_taps + 1, quad);
   const int teams = std::min(max_threads / cut.lanes, plane_floats / job.pitch);

@@ -43,8 +43,8 @@ __device__ __forceinline__ Fetched<Quads> fetch_merged(const MapJob& job, Row ro
       unrolled<quad>([&](int first) {
         const Bits* const source = locate(first);
         unrolled<Quads>([&](int q) {
-          if (place.has(quad * q + first))
-            fetched.words[quad * q + first] = source[q * hop.quotient];
+          const int columns = q * hop.quotient;
+          if (place.has(quad * q + first)) fetched.words[quad * q + first] = source[columns];
         });
       });
     } else {
@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(max_threads, resident_maps)
   const Row row = tiling.row(share, share.team);
   void* const result = row_start(job.map.result, values.type,
                                  {row.sample, share.phase * tiling.channels.value() + row.channel});
-  const int64_t first = share.first + quad * share.lane - into_quad(result, values.type);
+  const int64_t first = share.first + share.offset() - into_quad(result, values.type);
   const auto stride = static_cast<int>(spread.stride);
   Place<Quads> source(spread.first + first * stride + share.phase * spread.spacing, values.length,
                       tiling.quad_step() * stride, stride, spread.padding);

@@ -64,7 +64,8 @@ __global__ void total_kernel(const Total total) {
   const Powers* const parts = total.parts + int64_t{blockIdx.x} * total.count;
   Powers powers;
 #pragma unroll 4
-  for (int i = threadIdx.x; i < total.count; i += blockDim.x) powers.add(parts[i]);
+  for (unsigned i = threadIdx.x; i < static_cast<unsigned>(total.count); i += blockDim.x)
+    powers.add(parts[i]);
   powers = sum_over_block(powers);
   if (threadIdx.x == 0) total.moments[blockIdx.x] = powers.moments(total.inverse_size, total.eps);
 }
@@ -85,7 +86,7 @@ Tiling tiling_of(const pass::Measure& measure) {
   const RowCut cut = Runs<Quads>::cut(values.length);
   const int teams = max_threads / cut.lanes;
   // More rounds share a block's reduction, as long as the blocks fill a large GPU once.
-  constexpr int64_t blocks_at_once = 128 * resident_blocks;
+  constexpr int blocks_at_once = 128 * resident_blocks;
   const int64_t rounds = ceil_div(Tiling(sets, values.channels, cut, teams).blocks, blocks_at_once);
   return {sets, values.channels, cut, teams,
           static_cast<int>(std::min<int64_t>({rounds, sets.rows, 8}))};

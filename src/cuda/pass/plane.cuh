@@ -21,7 +21,8 @@ __device__ __forceinline__ void put_quads(const Bunch<Quads>& bunch, float* targ
   const SharedAddress first = address_of(target);
   unrolled<Quads>([&](int q) {
     const Words chunk = make_chunk<float>([&](int i) { return bunch.at[quad * q + i]; });
-    if (q * step < end) ptx::store_shared_chunk(first + q * step * sizeof(float), chunk);
+    const int offset = q * step;
+    if (offset < end) ptx::store_shared_chunk(first + offset * element_bytes<float>, chunk);
   });
 }
 
@@ -33,8 +34,9 @@ __device__ __forceinline__ void add_taps(const float* weights, const float* alig
   float own[Taps];
   unrolled<Taps>([&](int tap) { own[tap] = weights[tap]; });
   unrolled<Quads>([&](int q) {
-    const float4 near = quad_at(aligned + q * step);
-    const float4 far = Shift + Taps == 1 ? near : quad_at(aligned + q * step + quad);
+    const int offset = q * step;
+    const float4 near = quad_at(aligned + offset);
+    const float4 far = Shift + Taps == 1 ? near : quad_at(aligned + offset + quad);
     const float values[] = {near.x, near.y, near.z, near.w, far.x, far.y, far.z, far.w};
     unrolled<Taps * quad>([&](int i) {
       float& sum = sums.at[quad * q + i % quad];

@@ -65,15 +65,19 @@ struct TermTable {
 #pragma unroll 1
     for (int index = first; index < steps.count; index += warps) {
 #pragma unroll 1
-      for (int row = lane_index(); row < share.rows; row += 32) {
-        entries[row * steps.count + index] =
-            terms_of_row(steps.list[index], tiling.row(share, row), tiling.channels.value());
+      for (int i = lane_index(); i < share.rows; i += 32) {
+        row(i)[index] =
+            terms_of_row(steps.list[index], tiling.row(share, i), tiling.channels.value());
       }
     }
   }
 
-  [[nodiscard]] __device__ auto of_row(int row) const {
-    return [own = entries + row * steps.count](int index) { return own[index]; };
+  [[nodiscard]] __device__ Terms* row(int index) const {
+    const int first = index * steps.count;
+    return entries + first;
+  }
+  [[nodiscard]] __device__ auto of_row(int row_index) const {
+    return [own = row(row_index)](int index) { return own[index]; };
   }
 };
 

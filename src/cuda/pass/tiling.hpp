@@ -56,7 +56,8 @@ int lanes_for(int64_t positions, int most) {
 
 template <int Quads>
 RowCut cut_for_lanes(int64_t positions, int lanes) {
-  return {ceil_div(positions, quad * Quads * lanes), quad * Quads * lanes, lanes};
+  const int width = quad * Quads * lanes;
+  return {ceil_div(positions, width), width, lanes};
 }
 
 /// Into as few and as even segments as teams of `most` lanes allow.
@@ -81,6 +82,9 @@ struct Share {
   int phase;
   int lane;
   int64_t first;  ///< The tile's first position.
+
+  /// Of the lane's first quad, unless lanes go in runs.
+  [[nodiscard]] constexpr int offset() const { return quad * lane; }
 };
 
 /// A tile has `width` positions of some phases of some rows. Neighbouring threads take neighbouring

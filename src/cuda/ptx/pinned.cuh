@@ -6,12 +6,13 @@ namespace atrous::cuda::ptx {
 
 /// The value. The compiler moves nothing that follows from it out of a loop or a branch.
 template <class Integer>
+  requires(sizeof(Integer) == 4)
 __device__ Integer pinned(Integer value) {
-  if constexpr (sizeof(Integer) == 8) {
-    asm volatile("" : "+l"(value));
-  } else {
-    asm volatile("" : "+r"(value));
-  }
+  asm volatile("" : "+r"(value));
+  return value;
+}
+__device__ inline std::int64_t pinned(std::int64_t value) {
+  asm volatile("" : "+l"(value));
   return value;
 }
 
