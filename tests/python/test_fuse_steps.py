@@ -457,3 +457,9 @@ def test_a_wide_strided_layer_is_left_where_pytorch_is_faster(dtype):
     twins = Twins(nn.Conv1d(512, 8, 3, 2).to("cuda", dtype))
     twins.check(signal(9, 512).to("cuda", dtype))
     assert ("PyTorch is faster" in twins.report()) == (dtype is torch.float32)
+
+
+def test_a_parametrization_draws_in_its_turn():
+    dropped = nn.utils.parametrize.register_parametrization(conv(), "weight", nn.Dropout())
+    twins = Twins(around(lambda m, x: m.step(F.dropout(x)), dropped))
+    assert_same(twins.stock.train(), twins.fused.train(), signal())

@@ -45,6 +45,7 @@ class Region:
     prelude: list[Part] = field(default_factory=list)
     nodes: set[Node] = field(default_factory=set)  # Of all parts.
     has_a_norm: bool = False
+    has_dropout: bool = False
     # Weight norms that the network computes itself, all at once. They count among the nodes.
     weight_norms: dict[Node, Part] = field(default_factory=dict)
 
@@ -146,6 +147,7 @@ class RegionFinder:
             if joins(part):
                 region.parts.append(part)
                 region.nodes.update(part.nodes)
+                region.has_dropout |= part.result.call.name == "dropout"
                 region.has_a_norm |= any(node.kind is Kind.NORM for node in part.nodes)
             elif self._can_precede(region, part):
                 region.prelude.append(part)
@@ -162,6 +164,8 @@ class RegionFinder:
         return all(takes_its_operands(operation, self.varying) for operation in part.operations)
 
     def _can_precede(self, region: Region, part: Part) -> bool:
+        if region.has_dropout and part.result.call.name == "parametrization":
+            return False  # It might draw random numbers too.
         # A norm in training updates its statistics, which other calls might read.
         keeps_order = region.has_a_norm and self._reads_statistics
         return all(

@@ -10,7 +10,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from atrous._fuse.capture.machine import Machine
 from atrous._fuse.capture.values import Symbol
-from atrous._fuse.graph import Kind, Node
+from atrous._fuse.graph import Call, Kind, Node
 from atrous._interception import is_intercepted, weight_norm_is_stock
 
 
@@ -51,7 +51,8 @@ def _direction_and_gain(module: nn.Module, name: str) -> tuple[Any, Any] | None:
 def current_weight(machine: Machine, module: nn.Module, name: str) -> Symbol:
     """It is read where the forward reads it."""
     owner = Node(machine.reader.variable(module), Kind.INPUT)
-    weight = machine.recorder.record(Kind.WEIGHT, getattr, (owner, name), True)
+    detail = Call("parametrization", {}) if parametrize.is_parametrized(module, name) else None
+    weight = machine.recorder.record(Kind.WEIGHT, getattr, (owner, name), True, detail=detail)
     machine.recorder.sizes.shape_probes[weight.node] = _direction(machine, module, name)
     return weight
 
