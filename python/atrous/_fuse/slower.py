@@ -1,0 +1,39 @@
+"""The shapes that PyTorch runs faster than our kernels. docs/fuse.md has the measurements."""
+
+from collections.abc import Sequence
+
+import torch
+
+from atrous._fuse.graph import Geometry, Obstacle
+
+_WIDE = 512  # Channels.
+_MOST_LINEAR_WEIGHTS = 2**20
+
+_WIDE_STRIDE = Obstacle(
+    "PyTorch is faster for a wide, strided float32 layer on its own", "Use float16 or bfloat16."
+)
+_LARGE_LINEAR = Obstacle("PyTorch is faster for a large one, and in training", "Leave it so.")
+_EXACT_LINEAR = Obstacle(
+    "PyTorch is faster in float32 without TF32",
+    "Use float16 or bfloat16, or allow TF32 for both convolutions and matrix products.",
+)
+
+
+def of_a_lone_convolution(
+    dtype: torch.dtype, device: torch.device, filters: Sequence[int], geometry: Geometry
+) -> Obstacle | None:
+    is_dense = geometry.groups == 1 and not geometry.transposed
+    is_wide_stride = is_dense and geometry.stride > 1 and filters[1] >= _WIDE and filters[2] > 1
+    is_slower = is_wide_stride and device.type == "cuda" and dtype is torch.float32
+    return _WIDE_STRIDE if is_slower else None
+
+
+def of_a_linear_layer(
+    dtype: torch.dtype, device: torch.device, weights: int, trains: bool, may_use_tf32: bool
+) -> Obstacle | None:
+    if device.type != "cuda":
+        return None
+    if dtype is torch.float32 and not may_use_tf32:  # A network has one precision throughout, too.
+        return _EXACT_LINEAR
+    is_slower = trains or weights > _MOST_LINEAR_WEIGHTS
+    return _LARGE_LINEAR if is_slower else None
