@@ -6,13 +6,17 @@ target_sources(atrous PRIVATE
   src/cpu/pass/measure.cpp
   src/pass_kernels.cpp)
 
-foreach(name portable avx2 avx512)
-  get_property(flags SOURCE src/cpu/simd/${name}.cpp PROPERTY COMPILE_OPTIONS)
-  if(flags)
-    target_sources(atrous PRIVATE src/cpu/pass/${name}.cpp)
-    set_property(SOURCE src/cpu/pass/${name}.cpp PROPERTY COMPILE_OPTIONS ${flags})
-  endif()
-endforeach()
+# Compiles a folder's unit for each instruction set that the layer kernels have, with their flags.
+function(add_simd_sources folder)
+  foreach(name portable avx2 avx512)
+    get_property(flags SOURCE src/cpu/simd/${name}.cpp PROPERTY COMPILE_OPTIONS)
+    if(flags)
+      target_sources(atrous PRIVATE ${folder}/${name}.cpp)
+      set_property(SOURCE ${folder}/${name}.cpp PROPERTY COMPILE_OPTIONS ${flags})
+    endif()
+  endforeach()
+endfunction()
+add_simd_sources(src/cpu/pass)
 
 # One unit serves both GPU back ends.
 if(TARGET atrous_sm80)

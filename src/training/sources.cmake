@@ -14,13 +14,7 @@ target_sources(atrous PRIVATE
   src/training/signs.cpp
   src/training/training.cpp)
 
-foreach(name portable avx2 avx512)
-  get_property(flags SOURCE src/cpu/simd/${name}.cpp PROPERTY COMPILE_OPTIONS)
-  if(flags)
-    target_sources(atrous PRIVATE src/cpu/training/${name}.cpp)
-    set_property(SOURCE src/cpu/training/${name}.cpp PROPERTY COMPILE_OPTIONS ${flags})
-  endif()
-endforeach()
+add_simd_sources(src/cpu/training)
 
 if(TARGET atrous_sm80)
   add_cuda_library(atrous_training src/cuda/training/job_runner.cu

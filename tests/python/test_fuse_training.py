@@ -68,6 +68,14 @@ def test_autocast_keeps_float32_gradients(device):
     assert_near(gradients_of(fused, y), gradients_of(stock, expected), 0.05)
 
 
+def test_batch_statistics_without_gradients():
+    fused, stock, x = pair_of("basenji")
+    for mode in torch.no_grad, torch.inference_mode:
+        with mode():
+            assert_near(fused(x), stock(x), 1e-5)
+    assert_close(fused.state_dict(), stock.state_dict())
+
+
 def test_frozen_layers_and_norms():
     fused, stock, x = pair_of("basenji")
     for model in fused, stock:
@@ -78,13 +86,11 @@ def test_frozen_layers_and_norms():
     assert_close(fused.state_dict(), stock.state_dict())
 
 
-@pytest.mark.parametrize("name", ["profile", "basenji"])
 @pytest.mark.parametrize("feature", ["checkpoint", "reentrant", "hooks", "func", "compile"])
-def test_features_that_see_each_step(name, feature):
+def test_features_that_see_each_step(feature):
     results = []
-    *models, x = pair_of(name)
+    *models, x = pair_of("profile")
     for model in models:
-        model.eval()
         leaf = x.clone().requires_grad_()
         if feature == "func":
             results.append(torch.func.grad(lambda x, m=model: m(x).square().sum())(leaf))

@@ -267,7 +267,8 @@ struct SumCorrections {
 
   template <class Scalars>
   ATROUS_INLINE void finish(int64_t item, Totals totals) const {
-    const auto count = static_cast<double>(terms / extent.row_segments() * extent.length);
+    const int64_t rows = terms / extent.row_segments();
+    const auto count = static_cast<double>(rows * extent.length);
     corrections[item] = {static_cast<float>(totals.first / count),
                          static_cast<float>(totals.second / count)};
   }
