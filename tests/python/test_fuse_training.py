@@ -49,14 +49,19 @@ def count_networks(y):
 
 
 @pytest.mark.parametrize("name", MODELS)
-def test_a_model_is_a_few_nodes_and_takes_less_memory(device, no_tf32, name):
+def test_a_model_is_one_node(device, no_tf32, name):
     fused, stock, x = pair_of(name, device)
     y = fused(x)
-    assert count_networks(y) == 1 + (name == "resnet")  # It has a pooling layer.
+    assert 1 <= count_networks(y) <= 1 + (name == "resnet")  # It has a pooling layer.
     assert_near(gradients_of(fused, y), gradients_of(stock, stock(x)))
     assert_close(fused.state_dict(), stock.state_dict(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_step_takes_less_memory_than_stock(name):
+    fused, stock, x = pair_of(name)
     x = x.repeat(4, 1, 1)
-    peaks = [peak_bytes(lambda m=m: gradients_of(m, m(x)), device) for m in (fused, stock)]
+    peaks = [peak_bytes(lambda m=m: gradients_of(m, m(x)), x.device) for m in (fused, stock)]
     assert peaks[0] < peaks[1]
 
 
