@@ -463,3 +463,24 @@ def test_a_parametrization_draws_in_its_turn():
     dropped = nn.utils.parametrize.register_parametrization(conv(), "weight", nn.Dropout())
     twins = Twins(around(lambda m, x: m.step(F.dropout(x)), dropped))
     assert_same(twins.stock.train(), twins.fused.train(), signal())
+
+
+@pytest.mark.parametrize(
+    ("has_amx", "channels", "shape", "layers", "reason"),
+    [
+        (True, 64, (1, 20), 2, "with AMX"),
+        (True, 32, (1, 20), 2, None),
+        (False, 64, (1, 20), 2, None),
+        (False, 8, (16, 16), 1, "short rows"),
+        (False, 8, (16, 17), 1, None),
+    ],
+)
+def test_bfloat16_is_left_where_pytorch_is_faster(
+    has_amx, channels, shape, layers, reason, monkeypatch
+):
+    monkeypatch.setattr("atrous._fuse.slower.HAS_AMX", has_amx)
+    model = nn.Sequential(*(conv(inputs=channels, outputs=channels) for _ in range(layers)))
+    twins = Twins(model.bfloat16())
+    twins.check(torch.randn(shape[0], channels, shape[1]).bfloat16())
+    assert (reason or "Latest call: 100.0%") in twins.report()
+    assert ("Latest call: 0.0%" in twins.report()) == bool(reason)

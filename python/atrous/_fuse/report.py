@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from atrous import _backends, _native
+from atrous._fuse import slower
 from atrous._fuse.as_written import LAYER_TYPES
 from atrous._fuse.capture import PLACEHOLDER, Args, Kwargs
 from atrous._fuse.graph import Location, Obstacle
@@ -54,7 +55,8 @@ class _Findings:
             self.fused[Row(path, text, notes)] = None
             return
         own = tuple(note for note in notes if note.reason == reason)
-        own = own or (Obstacle(reason, _CONTEXT_ADVICE, site.location),)
+        advice = slower.ADVICE if reason.startswith("PyTorch is faster") else _CONTEXT_ADVICE
+        own = own or (Obstacle(reason, advice, site.location),)
         self.stock[Row(path, reason, own)] = None
 
     def add_network(self, paths: list[str], chains: list[tuple[int, ...]]) -> None:

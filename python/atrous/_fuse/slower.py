@@ -3,20 +3,47 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from atrous._fuse.graph import Geometry, Obstacle
 
+HAS_AMX: bool = torch.cpu._is_amx_tile_supported()
+
+ADVICE = "Nothing needs to change. docs/fuse.md lists such cases."
+
+_FILLS_AMX = 64  # Channels, on both sides.
+_SHORT_ROW, _LARGE_BATCH = 16, 16
 _WIDE = 512  # Channels.
 _MOST_LINEAR_WEIGHTS = 2**20
 
 _WIDE_STRIDE = Obstacle(
     "PyTorch is faster for a wide, strided float32 layer on its own", "Use float16 or bfloat16."
 )
-_LARGE_LINEAR = Obstacle("PyTorch is faster for a large one, and in training", "Leave it so.")
+_AMX = Obstacle("PyTorch is faster in bfloat16 on a CPU with AMX", ADVICE)
+_SHORT_ROWS = Obstacle("PyTorch is faster in bfloat16 on many short rows", ADVICE)
+_LARGE_LINEAR = Obstacle("PyTorch is faster for a large one, and in training", ADVICE)
 _EXACT_LINEAR = Obstacle(
     "PyTorch is faster in float32 without TF32",
     "Use float16 or bfloat16, or allow TF32 for both convolutions and matrix products.",
 )
+
+
+def of_any_layer(
+    dtype: torch.dtype, device: torch.device, filters: Sequence[int]
+) -> Obstacle | None:
+    uses_amx = HAS_AMX and dtype is torch.bfloat16 and device.type == "cpu"
+    return _AMX if uses_amx and min(filters[:2]) >= _FILLS_AMX else None
+
+
+def of_a_block(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Obstacle | None:
+    """`dtype` is the one that it computes in."""
+    if not (dtype is torch.bfloat16 and x.is_cpu and x.dim() == weight.dim() == 3):
+        return None
+    if not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
+        batch, _, length = x.shape
+        if batch >= _LARGE_BATCH and length <= _SHORT_ROW and weight.shape[2] > 1:
+            return _SHORT_ROWS
+    return of_any_layer(dtype, x.device, weight.shape)
 
 
 def of_a_lone_convolution(

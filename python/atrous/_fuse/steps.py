@@ -19,6 +19,7 @@ from atrous._block import (
     run_eagerly,
     run_kernels,
 )
+from atrous._fuse import slower
 from atrous._fuse.graph import Location, Obstacle
 from atrous._interception import PLAIN_TYPES, REAL_TYPES, are_plain
 from atrous._journal import journal, note
@@ -86,6 +87,7 @@ class Step:
             and type(weight) in REAL_TYPES
             and type(bias) in REAL_TYPES
             and (norm is None or is_usual_norm(norm, state))
+            and (x.dtype is not torch.bfloat16 or slower.of_a_block(x, weight, x.dtype) is None)
             and (not self.adds or (type(residual) is Tensor and has_rows_in_order(residual)))
         ):
             return self._run_with_care(x, weight, bias, norm, state, residual)
@@ -116,6 +118,8 @@ class Step:
         shape = output_shape(x, weight, layer)
         if x.shape[2] < 1 or shape[2] < 1:
             return self._decline(x, weight, "its output is empty")
+        if obstacle := slower.of_a_block(x, weight, autocast_type(x) or x.dtype):
+            return self._decline(x, weight, obstacle.reason)
         if self.adds and not self._can_add(x, residual, shape):
             return None
         kept = x if self.keeps_x is None else self._keep(x, state, weight.shape[2])

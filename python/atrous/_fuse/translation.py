@@ -122,8 +122,9 @@ class Translation(Arithmetic):
         found = convolutions.form_of(geometry, shape)
         if isinstance(found, Obstacle):
             raise Refusal(*found)
+        dtype, device = self._setting.dtype, self._setting.device
+        self._refuse_if(slower.of_any_layer(dtype, device, shape))
         if len(self._stretch.operations) == 1:
-            dtype, device = self._setting.dtype, self._setting.device
             self._refuse_if(slower.of_a_lone_convolution(dtype, device, shape, geometry))
         dilation, left, right = found.layer[:3]
         found = found._replace(layer=Layer(dilation, left + padding[0], right + padding[1], pre))
@@ -143,6 +144,7 @@ class Translation(Arithmetic):
         shape = self._tensor(weight).shape
         self._over_channels(x, -1 if len(shape) == 2 else None)
         setting = self._setting
+        self._refuse_if(slower.of_any_layer(setting.dtype, setting.device, shape))
         context = setting.trains, setting.linear_may_use_tf32
         self._refuse_if(
             slower.of_a_linear_layer(setting.dtype, setting.device, shape.numel(), *context)
