@@ -260,7 +260,13 @@ def check(case, device, reference_device=None):
                 f"{name}: error {errors.max():.3g} > {bound:.3g} in {len(wrong)} of "
                 f"{errors.numel()} values, from {wrong[0].tolist()} to {wrong[-1].tolist()}"
             )
-    if not torch.equal(inferred.to(reference_device), results["y"].to(reference_device)):
+    inferred = inferred.to(reference_device)
+    _, mid, post = case.slopes
+    if mid != 1 and (case.residual is not None or post != 1):  # Training rounds mid's input.
+        is_alike = (inferred - truths["y"]).abs().max() <= bounds["y"][1]
+    else:
+        is_alike = torch.equal(inferred, results["y"].to(reference_device))
+    if not is_alike:
         faults.append("y differs under no_grad")
     if faults:
         raise AssertionError(f"{'; '.join(faults)} on {atrous.last_backend()} in {case}")
