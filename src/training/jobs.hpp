@@ -18,9 +18,7 @@ using ItemJob = std::variant<PrepareNorm, CountBatch, SplitMoments, SumCorrectio
                              DerivationGradient>;
 
 template <class Job>
-concept SumsTerms = requires(Job job) {
-  job.terms;
-};
+concept SumsTerms = requires(Job job) { job.terms; };
 
 /// No job is empty.
 class JobRunner {

@@ -5,7 +5,7 @@
 namespace atrous::training {
 
 /// Where a parameter's gradient goes. Null for running statistics.
-constexpr MutableArray LayerGradients::*gradient_member(Array LayerWeights::*parameter) {
+constexpr MutableArray LayerGradients::* gradient_member(Array LayerWeights::* parameter) {
   if (parameter == &LayerWeights::weight) return &LayerGradients::weight;
   if (parameter == &LayerWeights::bias) return &LayerGradients::bias;
   if (parameter == &LayerWeights::gamma) return &LayerGradients::gamma;

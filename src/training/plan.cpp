@@ -58,8 +58,9 @@ void check_rescaling(const Plan& plan) {
     refuse("a batch of ", plan.shape.batch, " can't hold ", references, " references a sample");
   }
   if (!plan.rescales()) return;
-  if (std::ranges::any_of(plan.goals.weights, std::identity()))
+  if (std::ranges::any_of(plan.goals.weights, std::identity())) {
     refuse("weights have no multipliers");
+  }
   for (const Operation& operation : plan.program->operations) {
     const Kind kind = kind_of(operation);
     if (kind == Kind::measure || kind == Kind::softmax || kind == Kind::multiply ||

@@ -36,12 +36,13 @@ struct WarpLanes : Scalars {
     Pack pack;
     if (type == DataType::f32) {
       const float* const values = pointer_to<const float>(row) + lane_index();
-      training::for_each_in_pack([&](int i) { pack.at[i] = is_held(i) ? values[count * i] : 0; });
+      training::for_each_in_pack(
+          [&](int i) { pack.at[i] = is_held(i) ? values[offset_of(i)] : 0; });
       return pack;
     }
     const std::uint16_t* const values = pointer_to<const std::uint16_t>(row) + lane_index();
     std::uint32_t bits[training::pack_size];
-    training::for_each_in_pack([&](int i) { bits[i] = is_held(i) ? values[count * i] : 0; });
+    training::for_each_in_pack([&](int i) { bits[i] = is_held(i) ? values[offset_of(i)] : 0; });
     training::for_each_in_pack([&](int i) {
       pack.at[i] = type == DataType::f16 ? element_of<__half>(bits[i], 0)
                                          : element_of<__nv_bfloat16>(bits[i], 0);
@@ -64,7 +65,7 @@ struct WarpLanes : Scalars {
     const auto store_as = [&]<class T>(T) {
       T* const values = pointer_to<T>(row) + lane_index();
       training::for_each_in_pack([&](int i) {
-        if (count * i < room) values[count * i] = static_cast<T>(pack.at[i]);
+        if (count * i < room) values[offset_of(i)] = static_cast<T>(pack.at[i]);
       });
     };
     if (type == DataType::f32) return store_as(float{});
@@ -81,6 +82,7 @@ struct WarpLanes : Scalars {
   __device__ static bool is_first() { return lane_index() == 0; }
 
  private:
+  __device__ static constexpr std::int64_t offset_of(std::int64_t index) { return count * index; }
   __device__ static int in_span(std::int64_t position) {
     return static_cast<int>(min(max(position, std::int64_t{0}), std::int64_t{span_length}));
   }
