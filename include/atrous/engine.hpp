@@ -21,7 +21,7 @@ namespace atrous {
 using Allocator = std::function<std::shared_ptr<void>(std::size_t bytes)>;
 
 namespace engine {
-struct Frozen;
+class Frozen;
 class Streamer;
 }  // namespace engine
 

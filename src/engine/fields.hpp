@@ -75,7 +75,7 @@ void list_fields(Graph::Conv& node, auto& field) {
 }
 
 template <class Pair>
-requires std::same_as<Pair, Graph::Sum> || std::same_as<Pair, Graph::Product>
+  requires std::same_as<Pair, Graph::Sum> || std::same_as<Pair, Graph::Product>
 void list_fields(Pair& node, auto& field) {
   auto& [first, second] = node;
   field("first", first);

@@ -21,8 +21,7 @@ constexpr std::string_view version = "1";
 /// A file's own words, cut and made printable for a message.
 std::string excerpt(std::string_view text) {
   std::string shown(text.substr(0, 40));
-  std::ranges::replace_if(
-      shown, [](char letter) { return letter < ' ' || letter > '~'; }, '?');
+  std::ranges::replace_if(shown, [](char letter) { return letter < ' ' || letter > '~'; }, '?');
   return '"' + shown + '"';
 }
 

@@ -50,7 +50,8 @@ std::vector<Change> list_changes(const Geometry& geometry, const Engine::Changes
     if (is_new) known->second = middle_of_reach(geometry.program->graph, position % period);
     change.window = known->second + position / period * rate - given.window / 2;
   }
-  std::ranges::stable_sort(changes, {}, &Change::position);
+  std::ranges::sort(changes, {},
+                    [](const Change& one) { return std::pair(one.position, one.index); });
   return changes;
 }
 

@@ -36,7 +36,7 @@ struct Plan {
   Plan(std::shared_ptr<const Program> program, const NetworkShape& shape, const Context& context,
        const NetworkKernels& kernels);
   /// For a part of a call. It has no launches and no storage yet.
-  Plan(std::shared_ptr<const Program> program, NetworkShape shape, Ranges ranges,
+  Plan(std::shared_ptr<const Program> program, NetworkShape shape, Ranges part,
        const Context& context, const NetworkKernels& kernels);
 
   /// Lists the launches, and places what has no storage. The `exposed` tensors get plain rows.

@@ -3,7 +3,7 @@
 
 #include "cuda/core/element.cuh"
 #include "cuda/core/launch.cuh"
-#include "cuda/engine/load.cuh"
+#include "cuda/engine/elements.cuh"
 #include "engine_kernels.hpp"
 
 namespace atrous::cuda::copies {
@@ -73,10 +73,10 @@ __global__ void __launch_bounds__(threads) copy_kernel(const __grid_constant__ C
   Word words[lane_words];
 #pragma unroll
   for (int i = 0; i < lane_words; ++i)
-    words[i] = column + 32 * i < part.length ? source[32 * i] : 0;
+    words[i] = column + int64_t{32} * i < part.length ? source[int64_t{32} * i] : 0;
 #pragma unroll
   for (int i = 0; i < lane_words; ++i) {
-    if (column + 32 * i < part.length) target[32 * i] = words[i];
+    if (column + int64_t{32} * i < part.length) target[int64_t{32} * i] = words[i];
   }
 }
 
@@ -105,7 +105,9 @@ __global__ void __launch_bounds__(threads) overlay_kernel(const __grid_constant_
   const Word* const reference = row_of<Word>(overlay.reference, 0, channel);
   const Word* const patch = row_of<Word>(overlay.patch, row.patch_sample, channel);
   Word* const target = row_of<Word>(overlay.target, row.target_sample, channel);
-  const auto column_of = [&, first = first_column](int i) { return job.past_gap(first + 32 * i); };
+  const auto column_of = [&, first = first_column](int i) {
+    return job.past_gap(first + int64_t{32} * i);
+  };
 
   Word words[lane_words];
 #pragma unroll
@@ -148,7 +150,7 @@ __global__ void __launch_bounds__(threads)
   std::uint32_t bits[rounds][4];
 #pragma unroll
   for (int i = 0; i < rounds; ++i) {
-    const int64_t position = first + job.past_gap(first_column + 8 * i);
+    const int64_t position = first + job.past_gap(first_column + int64_t{8} * i);
     const bool is_known = position >= 0 && position < overlay.reference_length;
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
@@ -158,7 +160,7 @@ __global__ void __launch_bounds__(threads)
   }
 #pragma unroll
   for (int i = 0; i < rounds; ++i) {
-    const int64_t column = job.past_gap(first_column + 8 * i);
+    const int64_t column = job.past_gap(first_column + int64_t{8} * i);
     const Words chunk = make_chunk<float>([&](int j) { return element_of<T>(bits[i][j], 0); });
     if (column < overlay.target_length) {
       *reinterpret_cast<Words*>(target + column * overlay.interleaved_width) = chunk;

@@ -5,7 +5,7 @@
 #include "atrous/atrous.hpp"
 #include "cuda/core/element.cuh"
 #include "cuda/core/launch.cuh"
-#include "cuda/engine/load.cuh"
+#include "cuda/engine/elements.cuh"
 #include "norm_math.hpp"
 #include "plan/small_layer.hpp"
 
@@ -40,11 +40,6 @@ __device__ inline SharedAddress shared_address(const void* pointer) {
   return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
 }
 
-__device__ inline float leaky_relu(Activation activation, float x) {
-  const float negative = activation.slope == 0 ? 0 : x * activation.slope;
-  return x < 0 ? negative : x;
-}
-
 template <class T>
 __device__ const T* filter_of(const Job& job, int output) {
   return static_cast<const T*>(job.args.weight.data) +
@@ -54,9 +49,11 @@ __device__ const T* filter_of(const Job& job, int output) {
 /// A hint, so it may come before the previous kernel's end.
 template <class T>
 __device__ void prefetch_filters(const Job& job, Tile tile, int outputs) {
+  constexpr std::uintptr_t line_bytes = 128;
   const auto end = reinterpret_cast<std::uintptr_t>(filter_of<T>(job, tile.output + outputs));
-  auto line = reinterpret_cast<std::uintptr_t>(filter_of<T>(job, tile.output)) + threadIdx.x * 128;
-  for (; line < end; line += threads * 128) ptx::prefetch_to_l2_if(true, line);
+  auto line =
+      reinterpret_cast<std::uintptr_t>(filter_of<T>(job, tile.output)) + threadIdx.x * line_bytes;
+  for (; line < end; line += threads * line_bytes) ptx::prefetch_to_l2_if(true, line);
 }
 
 __device__ inline void stage_norms(const Job& job, int first_channel, ChannelNorm* norms) {
@@ -179,7 +176,8 @@ __global__ void __launch_bounds__(threads, 2) kernel(const __grid_constant__ Job
   const ForwardArgs& args = job.args;
   const Plan& plan = job.plan;
   auto* const filters = reinterpret_cast<T*>(norms + threads);
-  auto* const rows = reinterpret_cast<float*>(filters + Plan::patch_outputs * plan.filter_size());
+  const int filters_size = Plan::patch_outputs * plan.filter_size();
+  auto* const rows = reinterpret_cast<float*>(filters + filters_size);
 
   const auto [rest, group] = job.output_groups.divide(static_cast<int>(blockIdx.x));
   const auto [sample, along] = job.tiles.divide(rest);
@@ -189,6 +187,9 @@ __global__ void __launch_bounds__(threads, 2) kernel(const __grid_constant__ Job
   const int thread = static_cast<int>(threadIdx.x);
   const int lane = thread & (plan.lanes() - 1);
   const int patch_first = (thread >> plan.lane_bits) * Plan::patch_positions;
+
+  const int own_taps = lane * plan.taps;
+  const int own_values = lane * plan.row_floats() + patch_first;
 
   // The first warp of each patch finishes it.
   const int output = tile.output + lane / Plan::patch_positions;
@@ -222,8 +223,7 @@ __global__ void __launch_bounds__(threads, 2) kernel(const __grid_constant__ Job
     activate_rows(job, tile, channels, norms, rows);
     __syncthreads();
     if (lane < channels) {
-      multiply(plan, filters + lane * plan.taps, rows + lane * plan.row_floats() + patch_first,
-               sums);
+      multiply(plan, filters + own_taps, rows + own_values, sums);
     }
     __syncthreads();
   }

@@ -28,7 +28,7 @@ void* operator new(std::size_t bytes, std::align_val_t alignment) {
   return memory;
 }
 void* operator new(std::size_t bytes) {
-  return operator new (bytes, std::align_val_t{__STDCPP_DEFAULT_NEW_ALIGNMENT__});
+  return operator new(bytes, std::align_val_t{__STDCPP_DEFAULT_NEW_ALIGNMENT__});
 }
 void operator delete(void* memory) noexcept { std::free(memory); }
 void operator delete(void* memory, std::size_t /*bytes*/) noexcept { std::free(memory); }
