@@ -6,7 +6,7 @@
 
 namespace atrous {
 
-Network::Network(const Graph& graph) : program_(std::make_shared<graph::Program>(graph)) {}
+Network::Network(const Graph& graph) : program_(graph::compile(graph)) {}
 
 Schedule Network::schedule(const NetworkShape& shape, const Context& context) const {
   const NetworkKernels& kernels = network_kernels(selected_backend(context));
@@ -38,6 +38,8 @@ std::vector<Schedule::Stage> Schedule::stages() const {
       if (const auto* filter = operation.ending<graph::Pass::Filter>()) {
         stage.layers.push_back(filter->conv);
       }
+      if (const auto* wide = operation.ending<graph::Pass::Wide>())
+        stage.layers.push_back(wide->conv);
     }
     if (!stage.layers.empty()) stages.push_back(std::move(stage));
   }

@@ -5,6 +5,7 @@
 #include "atrous/context.hpp"
 #include "atrous/views.hpp"
 #include "plan/chain_job.hpp"
+#include "plan/wide_job.hpp"
 
 namespace atrous {
 
@@ -18,6 +19,18 @@ class ChainKernels {
   virtual void run(const chain::Job& job, const Context& context) const = 0;
 };
 
+/// Runs a layer of any stride on blocked tensors, with the maps after it, and the same operands.
+class WideKernels {
+ public:
+  virtual ~WideKernels() = default;
+
+  [[nodiscard]] virtual int multiprocessors(const Context& context) const = 0;
+  /// Also writes `wide::zero_bytes` of zeros.
+  virtual void pack(std::span<const wide::Packing> packings, DataType type, std::byte* zeros,
+                    const Context& context) const = 0;
+  virtual void run(const wide::Job& job, const Context& context) const = 0;
+};
+
 /// What a back end implements for networks, beside its Kernels and PassKernels.
 class NetworkKernels {
  public:
@@ -27,6 +40,10 @@ class NetworkKernels {
   [[nodiscard]] virtual const ChainKernels* chains(const Context& /*context*/) const {
     return nullptr;
   }
+  /// Likewise.
+  [[nodiscard]] virtual const WideKernels* wide(const Context& /*context*/) const {
+    return nullptr;
+  }
 };
 
 /// For a back end that this build has.
@@ -34,6 +51,7 @@ const NetworkKernels& network_kernels(Backend backend);
 
 namespace cuda::sm90 {
 const NetworkKernels& network_kernels();
-}
+const WideKernels& wide_kernels();
+}  // namespace cuda::sm90
 
 }  // namespace atrous

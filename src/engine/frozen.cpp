@@ -13,12 +13,12 @@ using graph::refuse;
 Frozen::Frozen(Model host_model, const Context& context, Allocator allocator,
                const NetworkKernels* stand_in)
     : model(std::move(host_model)),
-      program(std::make_shared<graph::Program>(model.description().graph)),
+      program(graph::compile(model.description().graph)),
       geometry(program->graph),
       device_(context.device),
       allocator_(std::move(allocator)),
       stand_in_(stand_in) {
-  const Backend backend = selected_backend(context);
+  static_cast<void>(selected_backend(context));
   if (!allocator_ && device_ != Device::cpu) refuse("an engine on a GPU needs an allocator");
   if (!allocator_) allocator_ = allocate_on_host;
 
@@ -29,10 +29,17 @@ Frozen::Frozen(Model host_model, const Context& context, Allocator allocator,
     weights = uploaded_.get();
   }
   of_nodes_ = model.sets_in(weights, program->parameters.size());
-  derived_ = allocate(graph::derived_bytes(*program, type()));
-  graph::ProgramWeights derived(*program, of_nodes_, type(), derived_.get());
-  if (!derived.derivations.empty()) pass_kernels(backend).derive(derived.derivations, context);
-  of_layers_ = std::move(derived.of_layers);
+  plain_ = derive(*program, context);
+  if (program->wide && (device_ != Device::cpu || stand_in_ != nullptr))
+    wide_ = derive(*program->wide, context);
+}
+
+Frozen::Derived Frozen::derive(const graph::Program& layers, const Context& context) const {
+  std::shared_ptr<std::byte> memory = allocate(graph::derived_bytes(layers, type()));
+  graph::ProgramWeights weights(layers, of_nodes_, type(), memory.get());
+  if (!weights.derivations.empty())
+    pass_kernels(selected_backend(context)).derive(weights.derivations, context);
+  return {std::move(memory), std::move(weights.of_layers)};
 }
 
 const EngineKernels& Frozen::kernels(const Context& context) const {
@@ -99,13 +106,15 @@ std::shared_ptr<std::byte> Frozen::packed_for(const graph::Plan& plan,
   const std::optional<std::uint64_t> queue = kernels(context).queue_of(context);
   if (!queue) return pack();
 
-  PackingKey key{*queue, {}};
+  PackingKey key{*queue, {}, {}};
   key.layers.reserve(plan.program->layers.size());
   for (const graph::Launch& launch : plan.launches) {
     for (int i = 0; launch.chain && i < launch.count; ++i) {
       key.layers.emplace_back(plan.program->operations[launch.first + i].layer.value_or(0),
                               launch.chain->job.details[i].layout);
     }
+    if (!launch.wide) continue;
+    for (const wide::Job& job : launch.wide->jobs) key.tile_columns.push_back(job.tile_columns);
   }
   return packings_.find_or(std::move(key), pack);
 }
@@ -117,7 +126,8 @@ graph::Runner Frozen::runner(const graph::Plan& plan, std::span<const Signal> x,
                                                  const Context& own) {
     return small.run_small_layer(problem, args, own);
   };
-  return {plan, {x, of_nodes_, y}, of_layers_, memory, context, route};
+  const Derived& derived = plan.program == program->wide ? wide_ : plain_;
+  return {plan, {x, of_nodes_, y}, derived.of_layers, memory, context, route};
 }
 
 }  // namespace atrous::engine

@@ -33,7 +33,8 @@ class Frozen {
   [[nodiscard]] graph::Plan plan_part(std::shared_ptr<const graph::Program> part,
                                       const Engine::Shape& shape, graph::Ranges ranges,
                                       const Context& context) const;
-  /// The chains' weights, packed for this plan. They are kept for the last few cuts.
+  /// The chains' and wide layers' weights, packed for this plan. They are kept for the last few
+  /// cuts.
   [[nodiscard]] std::shared_ptr<std::byte> packed_for(const graph::Plan& plan,
                                                       const Context& context) const;
   [[nodiscard]] graph::Runner runner(const graph::Plan& plan, std::span<const Signal> x,
@@ -58,17 +59,26 @@ class Frozen {
   struct PackingKey {
     std::uint64_t queue;
     std::vector<std::pair<int, chain::WeightLayout>> layers;
+    std::vector<int> tile_columns;  ///< Of the wide kernel's jobs.
 
     bool operator==(const PackingKey&) const = default;
   };
+
+  /// The weights of a program's layers.
+  struct Derived {
+    std::shared_ptr<std::byte> memory;
+    std::vector<LayerWeights> of_layers;
+  };
+
+  [[nodiscard]] Derived derive(const graph::Program& layers, const Context& context) const;
 
   Device device_;
   Allocator allocator_;
   const NetworkKernels* stand_in_;
   std::shared_ptr<std::byte> uploaded_;
-  std::shared_ptr<std::byte> derived_;
   std::vector<LayerWeights> of_nodes_;
-  std::vector<LayerWeights> of_layers_;
+  Derived plain_;
+  Derived wide_;
   mutable Remembered<PlanKey, const graph::Plan, 8> plans_;
   mutable Remembered<PackingKey, std::byte, 8> packings_;
 };

@@ -1,7 +1,9 @@
 #include "graph/lowering.hpp"
 
 #include <algorithm>
+#include <map>
 #include <numeric>
+#include <tuple>
 #include <utility>
 
 #include "graph/refuse.hpp"
@@ -11,12 +13,6 @@ namespace atrous::graph {
 namespace {
 
 using StepKind = pass::Step::Kind;
-
-bool fits_layer_kernel(const Layer& layer) {
-  const auto is_leaky = [](Activation a) { return a.kind == Activation::Kind::leaky_relu; };
-  return layer.form == Layer::Form::dense && layer.stride == 1 && is_leaky(layer.pre) &&
-         is_leaky(layer.mid) && is_leaky(layer.post);
-}
 
 /// A layer's taps, dealt out in turn to `period` phases. If they do not go evenly, the first
 /// phases have one more. Those make a layer of their own, since a zero tap would spread NaN.
@@ -46,8 +42,8 @@ int64_t period_of(const Layer& layer) {
 /// Gives a node's result.
 class Lowerer {
  public:
-  Lowerer(Program& program, std::span<const int64_t> node_lengths)
-      : program_(program), node_lengths_(node_lengths) {}
+  Lowerer(Program& program, std::span<const int64_t> node_lengths, const std::vector<bool>& is_wide)
+      : program_(program), node_lengths_(node_lengths), is_wide_(is_wide) {}
 
   void lower_next() {
     const Graph::Node& node = program_.graph.nodes[this_node()];
@@ -74,7 +70,9 @@ class Lowerer {
     View x = views_[conv.x];
     std::optional<View> residual;
     if (conv.residual) residual = views_[*conv.residual];
-    if (fits_layer_kernel(layer)) return add_layer(layer, source(), x, {this_node()}, residual);
+    if (fits_layer_kernel(layer) && !is_wide()) {
+      return add_layer(layer, source(), x, {this_node()}, residual);
+    }
 
     if (layer.norm != Norm::none) {
       x = normalize(x, {.statistics = statistics_of(layer.norm), .eps = layer.eps});
@@ -128,6 +126,7 @@ class Lowerer {
 
  private:
   [[nodiscard]] int this_node() const { return static_cast<int>(views_.size()); }
+  [[nodiscard]] bool is_wide() const { return !is_wide_.empty() && is_wide_[convs_]; }
   [[nodiscard]] LayerSource source() const { return {weights_.value_or(0), convs_}; }
   [[nodiscard]] Length length_of(View view, int64_t extra = 0) const {
     const Length whole = program_.lengths[view.tensor];
@@ -161,7 +160,12 @@ class Lowerer {
   }
 
   View activate(View x, Activation activation) {
-    return activation.is_identity() ? x : apply(x, {{.activation = activation}});
+    if (activation.is_identity()) return x;
+    if (is_wide_.empty()) return apply(x, {{.activation = activation}});
+    // The wide kernel stores what a layer reads, so branches that start alike share it.
+    const auto [known, is_new] = activated_.try_emplace({x, activation.kind, activation.slope});
+    if (is_new) known->second = apply(x, {{.activation = activation}});
+    return known->second;
   }
 
   View normalize(View x, const Graph::Normalize& norm) {
@@ -193,6 +197,10 @@ class Lowerer {
     if (layer.form == Layer::Form::depthwise) {
       const Pass::Filter filter{layer, source().weights, convs_};
       return add_pass(x, {.end = filter}, x.channels, {this_node()});
+    }
+    if (is_wide()) {
+      const Pass::Wide wide{layer, source().weights, convs_};
+      return add_pass(x, {.end = wide}, layer.out_channels, {this_node()});
     }
     if (layer.form == Layer::Form::transposed) return convolve_transposed(x, layer);
     if (layer.stride > 1) return convolve_strided(x, layer);
@@ -259,18 +267,27 @@ class Lowerer {
 
   Program& program_;
   std::span<const int64_t> node_lengths_;
+  const std::vector<bool>& is_wide_;
   std::vector<View> views_;
+  std::map<std::tuple<View, Activation::Kind, float>, View> activated_;
   std::optional<int> weights_;  // Of this node.
   int convs_ = 0;               // Before this node.
 };
 
 }  // namespace
 
-Program lower(const Graph& graph, std::span<const int64_t> node_lengths) {
+bool fits_layer_kernel(const Layer& layer) {
+  const auto is_leaky = [](Activation a) { return a.kind == Activation::Kind::leaky_relu; };
+  return layer.form == Layer::Form::dense && layer.stride == 1 && is_leaky(layer.pre) &&
+         is_leaky(layer.mid) && is_leaky(layer.post);
+}
+
+Program lower(const Graph& graph, std::span<const int64_t> node_lengths,
+              const std::vector<bool>& is_wide) {
   Program program;
   program.graph = graph;
   program.node_channels = check_nodes(graph);
-  Lowerer lowerer(program, node_lengths);
+  Lowerer lowerer(program, node_lengths, is_wide);
   for (std::size_t i = 0; i < graph.nodes.size(); ++i) {
     check_part("node", i, [&] { lowerer.lower_next(); });
   }

@@ -20,6 +20,8 @@ struct View {
   int64_t right = 0;
   int64_t first_channel = 0;
   int64_t channels = 0;
+
+  auto operator<=>(const View&) const = default;
 };
 
 constexpr View cropped(View view, int64_t left, int64_t right) {
@@ -65,9 +67,16 @@ struct Pass {
   struct Softmax {
     bool is_log = false;
   };
+  /// A dense or transposed layer's convolution and bias, in the wide kernel. It has no steps.
+  struct Wide {
+    Layer layer{};
+    int weights = 0;
+    int conv = 0;
+    pass::Padding padding = pass::Padding::zeros;
+  };
 
   std::vector<Step> steps{};
-  std::variant<Map, Filter, Measure, Softmax> end = Map{};
+  std::variant<Map, Filter, Measure, Softmax, Wide> end = Map{};
 
   /// Whether each result comes from the same channel and position of x and of the operands.
   [[nodiscard]] bool is_pointwise() const {
@@ -97,6 +106,7 @@ struct Operation {
   std::optional<View> addend{};
   int result = 0;
   Pass pass{};
+  bool joins_previous = false;  ///< A map in the same launch of the wide kernel.
 
   /// The pass's end, if this is a pass that has such a one.
   template <class End>

@@ -1,6 +1,7 @@
 #include "graph/passes.hpp"
 
 #include "graph/access.hpp"
+#include "graph/refuse.hpp"
 #include "pass_kernels.hpp"
 
 namespace atrous::graph {
@@ -65,7 +66,7 @@ class PassRunner {
   void operator()(const Pass::Measure& /*end*/) const {
     pass::Measure measure = measure_of(plan_, operation_);
     measure.values = values();
-    measure.moments = table(operation_.result);
+    measure.moments = plan_.moments(operation_.result, arena_);
     kernels_.measure(measure, context_);
   }
 
@@ -73,14 +74,13 @@ class PassRunner {
     kernels_.softmax({values(), end.is_log, result()}, context_);
   }
 
+  void operator()(const Pass::Wide& /*end*/) const { refuse("a wide layer is no pass"); }
+
  private:
   [[nodiscard]] MutableSignal signal(View view, int64_t first) const {
     return plan_.signal(view, first, args_, arena_);
   }
   [[nodiscard]] MutableSignal result() const { return signal({operation_.result}, needed_.first); }
-  [[nodiscard]] pass::Moments* table(int tensor) const {
-    return reinterpret_cast<pass::Moments*>(arena_ + plan_.storage[tensor].place);
-  }
 
   [[nodiscard]] int64_t first_read() const { return access_.window(needed_).first - read_.first; }
 
@@ -97,7 +97,7 @@ class PassRunner {
     for (const Step& step : steps) {
       pass::Step& settings = result.list[result.count++] = step.settings;
       if (step.weights) settings.weights = args_.weights[*step.weights];
-      if (step.moments) settings.moments = table(step.moments->tensor);
+      if (step.moments) settings.moments = plan_.moments(step.moments->tensor, arena_);
       if (!step.operand) continue;
       settings.operand = signal(*step.operand, settings.is_stretched ? 0 : first);
       if (step.operand->channels == 1) settings.operand.channel_stride = 0;

@@ -9,6 +9,7 @@
 #include "graph/passes.hpp"
 #include "graph/refuse.hpp"
 #include "graph/weights.hpp"
+#include "graph/wide_program.hpp"
 #include "pass_kernels.hpp"
 
 namespace atrous::graph {
@@ -54,11 +55,22 @@ void place_inputs_and_outputs(Plan& plan) {
   }
 }
 
+bool may_round(const NetworkShape& shape) {
+  return shape.allow_tf32 || shape.type != DataType::f32;
+}
+
+std::shared_ptr<const Program> choose_program(std::shared_ptr<const Program> program,
+                                              const NetworkShape& shape, bool has_wide_kernels) {
+  program = fit_to_lengths(std::move(program), shape.lengths);
+  const bool is_wide =
+      program->wide && has_wide_kernels && may_round(shape) && fits_wide_kernel(*program, shape);
+  return is_wide ? program->wide : program;
+}
+
 void list_launches(Plan& plan, const Context& context) {
   const Program& program = *plan.program;
-  const bool may_round = plan.shape.allow_tf32 || plan.shape.type != DataType::f32;
-  const bool may_chain =
-      plan.chain_kernels != nullptr && may_round && fits_chains(program, plan.ranges, plan.shape);
+  const bool may_chain = plan.chain_kernels != nullptr && may_round(plan.shape) &&
+                         fits_chains(program, plan.ranges, plan.shape);
   const std::vector<Segment> segments =
       may_chain ? cut(program, plan.ranges, plan.shape, plan.chain_kernels->machine(context))
                 : each_alone(program);
@@ -77,6 +89,8 @@ void list_launches(Plan& plan, const Context& context) {
         std::make_unique<ChainLaunch>(program, plan.ranges, plan.shape, segment, *segment.tiling);
     plan.packed_bytes += launch.chain->packed_bytes;
   }
+  if (!program.blocked_phases.empty())
+    add_wide_launches(plan, plan.wide_kernels->multiprocessors(context));
 }
 
 /// Whether only chains touch each tensor.
@@ -84,9 +98,10 @@ std::vector<bool> find_interleaved(const Plan& plan) {
   std::vector<bool> is_interleaved(plan.storage.size(), true);
   for (const Launch& launch : plan.launches) {
     if (launch.chain) continue;
-    const Operation& operation = plan.program->operations[launch.first];
-    operation.for_each_operand([&](View view) { is_interleaved[view.tensor] = false; });
-    is_interleaved[operation.result] = false;
+    for (const Operation& operation : operations_of(plan, launch)) {
+      operation.for_each_operand([&](View view) { is_interleaved[view.tensor] = false; });
+      is_interleaved[operation.result] = false;
+    }
   }
   for (const View& output : plan.program->outputs) is_interleaved[output.tensor] = false;
   return is_interleaved;
@@ -105,6 +120,14 @@ Storage place_in_arena(const Plan& plan, const Launch& launch, int tensor, bool 
   const DataType type = plan.shape.type;
   const Range held = plan.ranges.held(tensor);
   Storage storage{.home = Home::arena, .first = held.first, .is_interleaved = is_interleaved};
+  if (plan.program->is_blocked(tensor)) {
+    const int64_t phases = plan.program->blocked_phases[tensor];
+    storage.channel_stride = round_up(ceil_div(held.size(), phases), 8);
+    storage.batch_stride =
+        wide::planes_of(channels, plan.shape.type) * phases * storage.channel_stride;
+    storage.place = arena.take(plan.shape.batch * storage.batch_stride * wide::chunk_bytes);
+    return storage;
+  }
   if (is_interleaved) {
     storage.batch_stride = held.size() * chain::interleaved_width(static_cast<int>(channels));
   } else {
@@ -147,7 +170,9 @@ void place_intermediates(Plan& plan, std::span<const int> exposed) {
     for (int i = 0; i < launch.count; ++i) {
       const int result = operations[i].result;
       const bool is_stored =
-          !launch.chain || launch.chain->job.steps[i].store != chain::no_transfer;
+          launch.chain
+              ? launch.chain->job.steps[i].store != chain::no_transfer
+              : plan.program->last_readers[result] >= launch.first + launch.count || !launch.wide;
       if (operations[i].ending<Pass::Measure>() != nullptr) {
         plan.storage[result] = place_moments(plan, operations[i], arena);
       } else if (is_stored && plan.storage[result].home == Home::nowhere) {
@@ -163,8 +188,9 @@ void place_intermediates(Plan& plan, std::span<const int> exposed) {
 
 Plan::Plan(std::shared_ptr<const Program> shared_program, const NetworkShape& network_shape,
            const Context& context, const NetworkKernels& network_kernels)
-    : Plan(fit_to_lengths(std::move(shared_program), network_shape.lengths), network_shape,
-           Ranges(), context, network_kernels) {
+    : Plan(choose_program(std::move(shared_program), network_shape,
+                          network_kernels.wide(context) != nullptr),
+           network_shape, Ranges(), context, network_kernels) {
   ranges = Ranges(*program, shape.lengths);
   place_inputs_and_outputs(*this);
   lay_out(context);
@@ -172,15 +198,16 @@ Plan::Plan(std::shared_ptr<const Program> shared_program, const NetworkShape& ne
   if (shape.batch > 0) derived_bytes = graph::derived_bytes(*program, shape.type, deriving);
 }
 
-Plan::Plan(std::shared_ptr<const Program> shared_program, NetworkShape network_shape, Ranges part,
-           const Context& context, const NetworkKernels& network_kernels)
+Plan::Plan(std::shared_ptr<const Program> shared_program, NetworkShape network_shape,
+           Ranges part_ranges, const Context& context, const NetworkKernels& network_kernels)
     : program(std::move(shared_program)),
       shape(std::move(network_shape)),
       backend(selected_backend(context)),
       shared_memory_limit(context.shared_memory_limit),
       kernels(&network_kernels),
       chain_kernels(network_kernels.chains(context)),
-      ranges(std::move(part)),
+      wide_kernels(network_kernels.wide(context)),
+      ranges(std::move(part_ranges)),
       storage(program->channels.size()) {}
 
 void Plan::lay_out(const Context& context, std::span<const int> exposed) {

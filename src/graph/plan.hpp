@@ -9,6 +9,7 @@
 #include "graph/chain_launch.hpp"
 #include "graph/program.hpp"
 #include "graph/ranges.hpp"
+#include "graph/wide_launch.hpp"
 #include "network_kernels.hpp"
 
 namespace atrous::graph {
@@ -19,7 +20,7 @@ struct Storage {
   Home home = Home::nowhere;
   std::size_t place = 0;  ///< The input's or output's number, or the offset in the arena.
   int64_t first = 0;      ///< The first position that is stored.
-  // In the arena, counting elements:
+  // In the arena, counting elements, or chunks if the tensor is blocked:
   int64_t batch_stride = 0;
   int64_t channel_stride = 0;
   bool is_interleaved = false;  ///< See plan/chain_job.hpp.
@@ -29,7 +30,8 @@ struct Storage {
 struct Launch {
   int first = 0;
   int count = 1;
-  std::unique_ptr<const ChainLaunch> chain{};  ///< Null for one operation alone.
+  std::unique_ptr<const ChainLaunch> chain{};  ///< Both are null for one operation alone.
+  std::unique_ptr<const WideLaunch> wide{};
 };
 
 struct Plan {
@@ -54,6 +56,9 @@ struct Plan {
   /// A view from its position `first` on. Nothing writes to an input.
   [[nodiscard]] MutableSignal signal(View view, int64_t first, const NetworkArgs& args,
                                      std::byte* arena) const;
+  [[nodiscard]] pass::Moments* moments(int tensor, std::byte* arena) const {
+    return reinterpret_cast<pass::Moments*>(arena + storage[tensor].place);
+  }
   /// Whether an output is a copy of a tensor that lives elsewhere.
   [[nodiscard]] bool is_copied(std::size_t output) const;
 
@@ -63,16 +68,18 @@ struct Plan {
   std::size_t shared_memory_limit;
   const NetworkKernels* kernels;
   const ChainKernels* chain_kernels;
+  const WideKernels* wide_kernels;
   Ranges ranges;
   std::vector<Launch> launches;
   std::vector<Storage> storage;  ///< Of each tensor.
 
-  // The workspace holds the arena, the derived weights, the chains' packed weights, and the
+  // The workspace holds the arena, the derived weights, the packed weights, and the
   // kernels' own workspace.
   std::size_t arena_bytes = 0;
   std::size_t derived_bytes = 0;
   std::size_t packed_bytes = 0;
   std::size_t scratch_bytes = 0;
+  std::size_t zeros_offset = 0;  ///< Among the packed weights: the wide kernel's padding.
 };
 
 }  // namespace atrous::graph

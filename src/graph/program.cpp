@@ -4,6 +4,7 @@
 
 #include "graph/lowering.hpp"
 #include "graph/rewrites.hpp"
+#include "graph/wide_program.hpp"
 
 namespace atrous::graph {
 
@@ -14,6 +15,12 @@ Program::Program(const Graph& graph, std::span<const int64_t> node_lengths, Posi
   fuse_passes(*this, norms);
   last_readers = find_last_readers(*this);
   chain_options = list_chain_options(*this);
+}
+
+std::shared_ptr<const Program> compile(const Graph& graph, std::span<const int64_t> node_lengths) {
+  auto program = std::make_shared<Program>(graph, node_lengths);
+  program->wide = make_wide_program(graph, node_lengths);
+  return program;
 }
 
 bool stretches(const Graph& graph, std::span<const int64_t> node_lengths) {
@@ -31,7 +38,7 @@ std::shared_ptr<const Program> fit_to_lengths(std::shared_ptr<const Program> pro
                                               std::span<const int64_t> input_lengths) {
   const Graph& graph = program->graph;
   const auto lengths = measure_lengths(graph.nodes, program->node_channels, input_lengths);
-  return stretches(graph, lengths) ? std::make_shared<Program>(graph, lengths) : std::move(program);
+  return stretches(graph, lengths) ? compile(graph, lengths) : std::move(program);
 }
 
 }  // namespace atrous::graph

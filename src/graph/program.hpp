@@ -40,6 +40,9 @@ struct Program {
   [[nodiscard]] bool is_whole(View view) const {
     return has_all_channels(view) && view.left == 0 && view.right == 0;
   }
+  [[nodiscard]] bool is_blocked(int tensor) const {
+    return !blocked_phases.empty() && blocked_phases[tensor] > 0;
+  }
 
   Graph graph;
   std::vector<int64_t> node_channels;
@@ -50,6 +53,8 @@ struct Program {
   std::vector<Length> lengths;
   /// The last operation that reads it. Outputs are read after all operations.
   std::vector<int> last_readers;
+  /// If it is blocked (see plan/wide_job.hpp), or else 0. Only a wide program has these.
+  std::vector<int64_t> blocked_phases;
 
   std::vector<int> inputs;
   std::vector<Layer> layers;         ///< All dense, of stride 1, and with only leaky ReLUs.
@@ -57,7 +62,14 @@ struct Program {
   std::vector<Operation> operations;
   std::vector<View> outputs;
   std::vector<ChainOption> chain_options;
+
+  std::shared_ptr<const Program>
+      wide;  ///< For the calls that can use the wide kernel. May be null.
 };
+
+/// A program for inference, with its wide one.
+std::shared_ptr<const Program> compile(const Graph& graph,
+                                       std::span<const int64_t> node_lengths = {});
 
 /// Whether a sum or a product repeats an operand's only position at these lengths.
 bool stretches(const Graph& graph, std::span<const int64_t> node_lengths);

@@ -41,6 +41,11 @@ Ranges::Ranges(const Program& program, std::span<const int64_t> input_lengths, d
 }
 
 void Ranges::push_back_through_pass(const Operation& operation) {
+  if (const auto* const wide = operation.ending<Pass::Wide>();
+      wide != nullptr && wide->layer.form == Layer::Form::dense && wide->layer.stride == 1 &&
+      wide->padding == pass::Padding::zeros) {
+    return push_back_through(wide->layer, operation, 1);
+  }
   if (!is_local(operation)) {
     needed_[operation.result] = extent({operation.result});
     return operation.for_each_operand([&](View view) { need(view.tensor, extent(view)); });

@@ -217,7 +217,7 @@ class PassFuser : public Rewriter {
       : Rewriter(program), norms_(norms), only_passes_read_(program.channels.size(), true) {
     for (const Operation& operation : program.operations) {
       operation.for_each_operand([&](const View& view) {
-        if (operation.layer || &view != &operation.x) only_passes_read_[view.tensor] = false;
+        if (is_closed(operation) || &view != &operation.x) only_passes_read_[view.tensor] = false;
       });
     }
     for (const View& output : program.outputs) only_passes_read_[output.tensor] = false;
@@ -225,7 +225,7 @@ class PassFuser : public Rewriter {
 
   void rewrite(Operation& operation) {
     const auto* const map = operation.ending<Pass::Map>();
-    if (operation.layer || (map != nullptr && map->merges())) return;
+    if (is_closed(operation) || (map != nullptr && map->merges())) return;
     if (!take_maker(operation) && commutes(operation)) {
       commute(operation);
       take_maker(operation);
@@ -234,6 +234,11 @@ class PassFuser : public Rewriter {
   }
 
  private:
+  /// Whether it belongs to a layer's launch.
+  static bool is_closed(const Operation& operation) {
+    return operation.layer || operation.ending<Pass::Wide>() != nullptr || operation.joins_previous;
+  }
+
   static bool append(std::vector<Step>& steps, const std::vector<Step>& more) {
     steps.insert(steps.end(), more.begin(), more.end());
     return steps.size() <= pass::max_steps;
@@ -305,7 +310,8 @@ class PassFuser : public Rewriter {
 
   bool take_maker(Operation& operation) {
     const Operation* const maker = maker_of(operation.x);
-    if (maker == nullptr || maker->layer || !is_worth_inlining(*maker, operation.x)) return false;
+    if (maker == nullptr || is_closed(*maker) || !is_worth_inlining(*maker, operation.x))
+      return false;
     if (norms_ == PositionNorms::apart && maker->pass.has_position_norm()) return false;
     std::optional<Operation> fused = fused_with(*maker, operation);
     if (fused) replace(operation, std::move(*fused));
@@ -320,7 +326,10 @@ class PassFuser : public Rewriter {
     if (!last.operand || !last.settings.activation.is_identity()) return;
     const Operation* const maker = maker_of(*last.operand);
     const Step* const step = lone_step(maker);
-    if (step == nullptr || step->settings.kind != StepKind::activate || step->weights) return;
+    if (step == nullptr || step->settings.kind != StepKind::activate || step->weights ||
+        is_closed(*maker)) {
+      return;
+    }
     last.settings.activation = step->settings.activation;
     last.operand = within(maker->x, *last.operand);
     replace(operation, gated);

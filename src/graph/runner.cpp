@@ -55,6 +55,7 @@ void Runner::pack() const {
     }
   }
   if (!packings.empty()) plan_.chain_kernels->pack(packings, context_);
+  pack_wide_weights(plan_, args_, memory_.packed, context_);
 }
 
 void Runner::run(const AfterLaunch& after) const {
@@ -66,6 +67,8 @@ void Runner::run(const AfterLaunch& after) const {
       run_halves(job_of(launch, packed), follows_half);
     } else if (launch.chain) {
       plan_.chain_kernels->run(job_of(launch, packed), context_);
+    } else if (launch.wide) {
+      run_wide_launch(plan_, launch, args_, memory_.arena, memory_.packed, context_);
     } else {
       run_alone(program_.operations[launch.first]);
     }

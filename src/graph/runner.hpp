@@ -30,7 +30,7 @@ class Runner {
   Runner(const Plan& plan, const NetworkArgs& args, std::span<const LayerWeights> of_layers,
          Memory memory, const Context& context, LayerRoute route = {}, Unmade unmade = {});
 
-  /// Writes the chains' packed weights.
+  /// Writes the packed weights of the chains and the wide layers.
   void pack() const;
   void run(const AfterLaunch& after = {}) const;
   void run_alone(const Operation& operation) const;

@@ -15,9 +15,12 @@ target_sources(atrous PRIVATE
   src/graph/run.cpp
   src/graph/runner.cpp
   src/graph/weights.cpp
+  src/graph/wide_launch.cpp
+  src/graph/wide_program.cpp
   src/network.cpp
-  src/network_kernels.cpp)
+  src/network_kernels.cpp
+  src/plan/wide_tiling.cpp)
 
 if(TARGET atrous_sm90)
-  target_sources(atrous_sm90 PRIVATE src/cuda/sm90/network.cu)
+  target_sources(atrous_sm90 PRIVATE src/cuda/sm90/network.cu src/cuda/sm90/wide.cu)
 endif()

@@ -69,7 +69,7 @@ TEST_F(Refusal, ImpossibleOptions) {
   problem.post.slope = NAN;
   expect_backward_refused("slope of post");
   problem.mid.kind = static_cast<Activation::Kind>(200);
-  expect_forward_refused("mid has an unknown kind of activation, 200");
+  expect_forward_refused("mid must be a leaky ReLU outside a network, but has kind 200");
   problem.eps = -1;
   expect_forward_refused("eps");
   problem.norm = Norm::none;

@@ -41,7 +41,10 @@ __device__ __forceinline__ void add_stacked_rows(Values& sums, int group_count,
     for (int output = 0; output < step.out_channels; ++output, cell += float_row<Fold>) {
       float sum = cell[last];
 #pragma unroll 8
-      for (int level = 0; level < last_level; ++level) sum += cell[level * hop];
+      for (int level = 0; level < last_level; ++level) {
+        const int place = level * hop;
+        sum += cell[place];
+      }
       *cell = sum;
     }
   });
@@ -73,7 +76,8 @@ __device__ __forceinline__ void multiply_exactly(Values& sums, int group_count,
 #pragma unroll 4
     for (int input = 0; input < step.in_channels; ++input) {
       const float value = cell[input * float_row<Fold>];
-      const float* const of_input = shared.operand + float_tile + input * head_channels;
+      const int first_weight = float_tile + input * head_channels;
+      const float* const of_input = shared.operand + first_weight;
 #pragma unroll
       for (int o = 0; o < head_channels; ++o) outputs[o] = fmaf(of_input[o], value, outputs[o]);
     }

@@ -105,14 +105,14 @@ __device__ HalfScale pack_row(const PackedLayer& layer, int row, const float* un
   };
 
   unsigned largest = 0;
-  for_each_item([&](int /*byte*/, const float(&values)[8]) {
+  for_each_item([&](int /*byte*/, const float (&values)[8]) {
     for (const float value : values) largest = max(largest, __float_as_uint(value) & 0x7fffffffU);
   });
   largest = __reduce_max_sync(all_lanes, largest);
   if (lane_index() == 0) largest_of_warp[threadIdx.x / 32] = largest;
   __syncthreads();
   const HalfScale scale(__reduce_max_sync(all_lanes, largest_of_warp[threadIdx.x % warps]));
-  for_each_item([&](int byte, const float(&values)[8]) {
+  for_each_item([&](int byte, const float (&values)[8]) {
     *reinterpret_cast<Words*>(layer.packed + channel_table_bytes + byte) =
         make_chunk<__half>([&](int i) { return values[i] * scale.factor(); });
   });

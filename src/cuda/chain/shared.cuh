@@ -14,7 +14,7 @@ inline constexpr int half_operand_bytes = 8 * plane_bytes;
 /// The same room can hold a tile in fp32, with a row for each channel, and a head's weights.
 inline constexpr int float_row_padding = 8;
 template <int Fold>
-inline constexpr int float_row = columns* Fold + float_row_padding;
+inline constexpr int float_row = columns * Fold + float_row_padding;
 inline constexpr int float_tile = rows * float_row<1>;
 
 /// Threads hold the same cells if their parity and their place among four lanes are the same.

@@ -18,7 +18,7 @@ class ChannelTables {
  public:
   template <int Fold>
   __device__ ChannelTables(const Job& job, const Share<Fold>& share)
-      : job_(job), own_(kept_in_register(share.channel(0) * sizeof(Channel))) {}
+      : job_(job), own_(share.channel(0) * unsigned{sizeof(Channel)}) {}
 
   __device__ void load(int packed, EarlyTerms (&to)[2]) const {
 #pragma unroll
@@ -27,14 +27,15 @@ class ChannelTables {
       to[half] = {terms.x, terms.y, terms.z, terms.w};
     }
   }
-  __device__ void load(int packed, float Channel::*term, float (&to)[2]) const {
+  __device__ void load(int packed, float Channel::* term, float (&to)[2]) const {
 #pragma unroll
     for (int half = 0; half < 2; ++half) to[half] = __ldcg(&(entry(packed, half).*term));
   }
 
  private:
   [[nodiscard]] __device__ const Channel& entry(int packed, int half) const {
-    return reinterpret_cast<const Channel*>(job_.packed + (packed + own_))[8 * half];
+    const int channel = 8 * half;
+    return reinterpret_cast<const Channel*>(job_.packed + (packed + own_))[channel];
   }
 
   const Job& job_;

@@ -15,6 +15,11 @@ class GpuNetworkKernels final : public NetworkKernels {
     return current_machine<Target>(context).shared_bytes >= chain::shared_bytes ? &kernels
                                                                                 : nullptr;
   }
+
+  const WideKernels* wide(const Context& context) const override {
+    const bool fits = current_machine<Target>(context).shared_bytes >= wide::shared_bytes;
+    return fits ? &wide_kernels() : nullptr;
+  }
 };
 
 }  // namespace

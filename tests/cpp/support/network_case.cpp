@@ -113,7 +113,7 @@ void NetworkCase::run(const Context& context) {
   if (kernels == nullptr) {
     schedule.run({x, weights(), y}, Workspace(context, schedule.workspace_bytes()).context());
   } else {
-    const graph::Plan plan(std::make_shared<graph::Program>(graph), shape, context, *kernels);
+    const graph::Plan plan(graph::compile(graph), shape, context, *kernels);
     graph::run(plan, {x, weights(), y}, Workspace(context, plan.workspace_bytes()).context());
   }
 }
