@@ -7,6 +7,7 @@
 #include <span>
 
 #include "atrous/atrous.hpp"
+#include "atrous/layer.hpp"
 
 namespace atrous {
 namespace engine {
@@ -47,8 +48,8 @@ struct Overlay {
   Kind kind = Kind::halo;
   DataType type = DataType::f32;
   int64_t channels = 0;
-  int64_t rate = 1;  ///< Positions in a period.
-  const Change* changes = nullptr;
+  int64_t rate = 1;                 ///< Positions in a period.
+  const Change* changes = nullptr;  ///< Null for a halo that is not shifted.
   int64_t count = 0;
 
   // Each signal starts at its `first`.
@@ -65,7 +66,7 @@ struct Overlay {
   int64_t interleaved_width = 0;
 
   [[nodiscard]] constexpr Row row(int64_t sample) const {
-    const Change change = changes[sample];
+    const Change change = changes != nullptr ? changes[sample] : Change{};
     const int64_t shift = change.shift * rate;
     if (kind == Kind::input) return {sample, target_first + shift, change.index, change.position};
     if (kind == Kind::output) return {change.index, change.window, sample, patch_first + shift};
@@ -73,6 +74,48 @@ struct Overlay {
   }
   /// The byte that fills the target outside the reference. All ones is NaN in each type.
   [[nodiscard]] constexpr int filler() const { return kind == Kind::output ? 0xff : 0; }
+};
+
+/// An interleaved operand: each sample's patch, over the reference. Positions count from the first
+/// that a layer reads, and a sample's shift moves the reference the other way.
+struct PatchedRows {
+  const float* patch = nullptr;
+  int64_t patch_first = 0;
+  int64_t patch_length = 0;
+  const float* reference = nullptr;
+  int64_t reference_first = 0;
+  int64_t reference_length = 0;
+  int64_t rate = 0;
+  // Outside these lie zeros, as where neither has a value.
+  int64_t first = 0;
+  int64_t end = 0;
+};
+
+/// A layer between chains, with operands rounded as for tf32. Its pads are in its rows.
+struct PatchedLayer {
+  static constexpr int channel_multiple = 16;
+  static constexpr int max_channels = 64;
+
+  /// More taps would favour a chain, and less reach leaves no halo to save.
+  static constexpr bool takes(const Layer& layer) {
+    const auto fits = [](int64_t channels) {
+      return channels % channel_multiple == 0 && channels <= max_channels;
+    };
+    return fits(layer.in_channels) && fits(layer.out_channels) && layer.norm == Norm::none &&
+           layer.kernel_size >= 2 && layer.kernel_size <= 5 && layer.dilation >= 16 &&
+           layer.dilation <= 1 << 20;
+  }
+
+  Layer layer{};
+  Array weight{};
+  Array bias{};
+  const Change* changes = nullptr;
+  int64_t count = 0;
+  int64_t length = 0;  ///< Of the result.
+  PatchedRows x{};
+  PatchedRows residual{};
+  float* result = nullptr;
+  int64_t result_stride = 0;  ///< From one sample to the next.
 };
 
 }  // namespace engine
@@ -95,6 +138,12 @@ class EngineKernels {
   virtual bool run_small_layer(const Problem& /*problem*/, const ForwardArgs& /*args*/,
                                const Context& /*context*/) const {
     return false;
+  }
+
+  /// Only a back end that has chains gets these, and interleaved overlays.
+  virtual void run_patched_layer(const engine::PatchedLayer& /*layer*/,
+                                 const Context& /*context*/) const {
+    throw Error("this back end has no patched layers");
   }
 
   /// Work with the same number runs in order. Empty while it is only recorded, for a CUDA graph.

@@ -2,7 +2,6 @@
 
 #include <cstring>
 
-#include "cpu/elements.hpp"
 #include "cpu/parallel.hpp"
 
 namespace atrous::cpu {
@@ -39,21 +38,6 @@ void overlay_row(const Overlay& job, const Overlay::Row& row, int64_t channel) {
   fill(known.end(), all.end());
 }
 
-void interleave_row(const Overlay& job, const Overlay::Row& row, int64_t channel) {
-  float* const target =
-      static_cast<float*>(job.target.data) + row.target_sample * job.target.batch_stride + channel;
-  for (int64_t column = 0; column < job.target_length; ++column) {
-    const int64_t in_patch = row.target_first + column - row.patch_first;
-    const int64_t in_reference = row.target_first + column - job.reference_first;
-    if (in_patch >= 0 && in_patch < job.patch_length) continue;
-    const bool is_known =
-        channel < job.channels && in_reference >= 0 && in_reference < job.reference_length;
-    const int64_t index = channel * job.reference.channel_stride + in_reference;
-    target[column * job.interleaved_width] =
-        is_known ? read({job.reference.data, job.type}, index) : 0;
-  }
-}
-
 class CpuEngineKernels final : public EngineKernels {
  public:
   void upload(std::span<const std::byte> source, void* target,
@@ -81,11 +65,7 @@ class CpuEngineKernels final : public EngineKernels {
   void overlay(const Overlay& job, const Context& context) const override {
     run_tasks(context, job.count, job.channels * job.target_length / 4, [&](int64_t sample) {
       const Overlay::Row row = job.row(sample);
-      if (job.interleaved_width > 0) {
-        for (int64_t i = 0; i < job.interleaved_width; ++i) interleave_row(job, row, i);
-      } else {
-        for (int64_t i = 0; i < job.channels; ++i) overlay_row(job, row, i);
-      }
+      for (int64_t channel = 0; channel < job.channels; ++channel) overlay_row(job, row, channel);
     });
   }
 

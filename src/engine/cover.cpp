@@ -2,8 +2,7 @@
 
 #include <utility>
 
-#include "graph/chain_launch.hpp"
-#include "graph/cost_model.hpp"
+#include "plan/arithmetic.hpp"
 
 namespace atrous::engine {
 namespace {
@@ -20,8 +19,6 @@ constexpr Costs gpu_costs{.product = 5e-6, .element = 2e-3, .operation = 10000, 
 
 /// A larger batch must save this share of each change's time, as it takes more memory.
 constexpr double least_gain = 0.01;
-constexpr float halo_launch_cycles = 3000;
-constexpr int no_segment = -1;
 
 double real(int64_t value) { return static_cast<double>(value); }
 
@@ -32,7 +29,10 @@ Range positions_of(std::span<const Change> changes) {
 }  // namespace
 
 Coverer::Coverer(const Geometry& geometry, Lengths lengths, int64_t window, Device device)
-    : geometry_(geometry), lengths_(std::move(lengths)), window_(window) {
+    : geometry_(geometry),
+      lengths_(std::move(lengths)),
+      window_(window),
+      segments_(geometry, graph::each_alone(*geometry.program)) {
   const Costs costs = device == Device::cpu ? cpu_costs : gpu_costs;
   element_cost_ = costs.element;
   const graph::Program& program = *geometry.program;
@@ -46,83 +46,12 @@ Coverer::Coverer(const Geometry& geometry, Lengths lengths, int64_t window, Devi
     position_costs_.push_back(weights * costs.product);
     batch_cost_ += costs.operation + weights * costs.weight;
   }
-  set_segments(graph::each_alone(program));
-}
-
-void Coverer::set_segments(std::span<const graph::Segment> segments) {
-  segments_.assign(lengths_.size(), no_segment);
-  is_joint_.assign(lengths_.size(), false);
-  is_joint_[geometry_.output().tensor] = true;
-  for (const graph::Segment& segment : segments) {
-    for (int i = segment.first; i < segment.first + segment.count; ++i) {
-      segments_[geometry_.result_of(i)] = segment.first;
-      for (const Access& access : geometry_.accesses[i]) {
-        if (segments_[access.view.tensor] != segment.first) is_joint_[access.view.tensor] = true;
-      }
-    }
-  }
-  joints_.clear();
-  for (int i = 0; i < geometry_.operations(); ++i) {
-    const int result = geometry_.result_of(i);
-    if (geometry_.gives_table(i)) is_joint_[result] = false;
-    if (is_joint_[result]) joints_.push_back(result);
-  }
 }
 
 void Coverer::form_chains(const Change& typical, const NetworkShape& shape,
                           chain::Machine machine) {
-  const graph::Program& program = *geometry_.program;
-  const Cover least = cover({&typical, 1});
-  graph::Ranges ranges(least.lengths, least.computed);
-  if (!graph::fits_chains(program, ranges, shape)) return;
-  const graph::CostModel model(program, ranges, shape, machine);
-  const double cycles_per_element = real(shape.batch * size_of(DataType::f32)) /
-                                    machine.multiprocessors / machine.memory_bytes_per_cycle;
-
-  // Gives these operations the ranges that they have as a segment. Returns what its halos take.
-  const auto try_segment = [&](int first, int end) {
-    const auto set = [&](int tensor, Range range) { ranges.set(tensor, lengths_[tensor], range); };
-    for (int i = first; i < end; ++i) {
-      set(geometry_.result_of(i), {});
-      for (const Access& access : geometry_.accesses[i]) set(access.view.tensor, {});
-    }
-    double cycles = 0;
-    for (int i = end - 1; i >= first; --i) {
-      const int result = geometry_.result_of(i);
-      if (program.last_readers[result] >= end) {
-        set(result, hull(ranges.needed(result), least.computed[result]));
-        const int64_t halo = least.held[result].size() - ranges.needed(result).size();
-        const double elements = real(halo * program.channels[result]);
-        if (halo > 0) cycles += halo_launch_cycles + elements * cycles_per_element;
-      }
-      if (ranges.needed(result).is_empty()) continue;
-      for (const Access& access : geometry_.accesses[i]) {
-        const Range read = Geometry::reads(access, ranges.needed(result), lengths_);
-        set(access.view.tensor, hull(ranges.needed(access.view.tensor), read));
-      }
-    }
-    return static_cast<float>(cycles);
-  };
-  const auto alone = [&](int operation) {
-    const float halos = try_segment(operation, operation + 1);
-    return halos + model.alone(program.operations[operation]);
-  };
-  const auto chained = [&](const graph::ChainOption& option) {
-    const float halos = try_segment(option.first, option.first + option.count);
-    graph::ChainCost cost = model.chained(option);
-    cost.cycles += halos;
-    return cost;
-  };
-  set_segments(graph::cut(program, {alone, chained}));
-}
-
-graph::Program Coverer::cut_program() const {
-  graph::Program program = *geometry_.program;
-  const auto segment_of = [&](int operation) { return segments_[geometry_.result_of(operation)]; };
-  std::erase_if(program.chain_options, [&](const graph::ChainOption& option) {
-    return segment_of(option.first) != segment_of(option.first + option.count - 1);
-  });
-  return program;
+  segments_ = finest_segments(geometry_);
+  segments_ = fastest_segments(geometry_, cover({&typical, 1}), shape, machine);
 }
 
 Range Coverer::outputs_of(std::span<const Change> changes) const {
@@ -144,44 +73,50 @@ std::size_t Coverer::best_count(std::span<const Change> changes) const {
   return best;
 }
 
-Cover Coverer::cover(std::span<const Change> changes) const {
+Cover Coverer::cover(std::span<const Change> changes, Patching patching) const {
   const TensorRanges changed = geometry_.reached_by(positions_of(changes), lengths_);
-  Cover in_place = cover(lengths_, changed, outputs_of(changes));
+  Cover in_place = cover(lengths_, changed, outputs_of(changes), patching);
   if (geometry_.period == 0 || shift_of(changes.front(), changes.back()) == 0) return in_place;
-  Cover shifted = shifted_cover(changes);
+  Cover shifted = shifted_cover(changes, patching);
   const bool is_better = shifted.cost < in_place.cost && !reads_padding(shifted, changed, changes);
   return is_better ? shifted : in_place;
 }
 
-Cover Coverer::cover(Lengths lengths, const TensorRanges& changed, Range outputs) const {
-  Cover cover{.lengths = std::move(lengths), .computed = {}, .held = {}};
-  // At first these hold what is read within a tensor's segment, and what is read beyond it.
-  cover.computed.resize(lengths_.size());
-  cover.held.resize(lengths_.size());
+Cover Coverer::cover(Lengths lengths, const TensorRanges& changed, Range outputs,
+                     Patching patching) const {
+  // Until a tensor's turn, `computed` is what its own segment reads, and `wanted` what others do.
+  TensorRanges wanted(lengths_.size());
+  Cover cover{.lengths = std::move(lengths), .computed = wanted, .held = wanted};
   const graph::View output = geometry_.output();
+  wanted[output.tensor] = outputs.moved(output.left);
   for (int i = geometry_.operations() - 1; i >= 0; --i) {
     const int result = geometry_.result_of(i);
     Range& computed = cover.computed[result];
-    Range& held = cover.held[result];
-    const Range wanted = result == output.tensor ? hull(held, outputs.moved(output.left)) : held;
-    computed = hull(computed, is_joint_[result] ? intersection(changed[result], wanted) : wanted);
+    computed =
+        hull(computed, segments_.is_joint[result] ? intersection(changed[result], wanted[result])
+                                                  : wanted[result]);
     computed = computed.is_empty() ? Range{} : geometry_.runnable(i, computed, cover.lengths);
-    held = hull(computed, held);
+    const Range held = cover.held[result] = hull(computed, cover.held[result]);
     cover.cost += position_costs_[i] * real(computed.size()) +
                   element_cost_ * real(geometry_.program->channels[result]) * real(held.size());
     if (computed.is_empty()) continue;
+    const bool needs_halos = patching == Patching::off || !segments_.is_patched(i);
     for (const Access& access : geometry_.accesses[i]) {
       const int tensor = access.view.tensor;
-      Range& range = (segments_[tensor] == segments_[result] ? cover.computed : cover.held)[tensor];
-      range = hull(range, Geometry::reads(access, computed, cover.lengths));
+      const auto extend = [read = Geometry::reads(access, computed, cover.lengths)](Range& range) {
+        range = hull(range, read);
+      };
+      const bool is_own = segments_.of_tensors[tensor] == segments_.of_tensors[result];
+      extend(is_own ? cover.computed[tensor] : wanted[tensor]);
+      if (needs_halos) extend(cover.held[tensor]);
     }
   }
-  if (output.tensor == geometry_.input()) cover.held[output.tensor] = outputs.moved(output.left);
+  if (output.tensor == geometry_.input()) cover.held[output.tensor] = wanted[output.tensor];
   return cover;
 }
 
 /// In the last change's coordinates, on rows that are long enough for the first one's.
-Cover Coverer::shifted_cover(std::span<const Change> changes) const {
+Cover Coverer::shifted_cover(std::span<const Change> changes, Patching patching) const {
   Range positions;
   Range outputs;
   const int64_t output_rate = geometry_.rates[geometry_.output().tensor];
@@ -194,7 +129,7 @@ Cover Coverer::shifted_cover(std::span<const Change> changes) const {
   const int64_t periods = -shift_of(changes.front(), changes.back());
   for (std::size_t i = 0; i < lengths.size(); ++i) lengths[i] += periods * geometry_.rates[i];
   const TensorRanges changed = geometry_.reached_by(positions, lengths);
-  Cover shifted = cover(std::move(lengths), changed, outputs);
+  Cover shifted = cover(std::move(lengths), changed, outputs, patching);
   shifted.is_shifted = true;
   return shifted;
 }

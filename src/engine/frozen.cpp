@@ -11,13 +11,13 @@ namespace atrous::engine {
 using graph::refuse;
 
 Frozen::Frozen(Model host_model, const Context& context, Allocator allocator,
-               const NetworkKernels* stand_in)
+               std::optional<StandIns> stand_ins)
     : model(std::move(host_model)),
       program(graph::compile(model.description().graph)),
       geometry(program->graph),
       device_(context.device),
       allocator_(std::move(allocator)),
-      stand_in_(stand_in) {
+      stand_ins_(stand_ins) {
   static_cast<void>(selected_backend(context));
   if (!allocator_ && device_ != Device::cpu) refuse("an engine on a GPU needs an allocator");
   if (!allocator_) allocator_ = allocate_on_host;
@@ -30,7 +30,7 @@ Frozen::Frozen(Model host_model, const Context& context, Allocator allocator,
   }
   of_nodes_ = model.sets_in(weights, program->parameters.size());
   plain_ = derive(*program, context);
-  if (program->wide && (device_ != Device::cpu || stand_in_ != nullptr))
+  if (program->wide && (device_ != Device::cpu || stand_ins_))
     wide_ = derive(*program->wide, context);
 }
 
@@ -44,11 +44,11 @@ Frozen::Derived Frozen::derive(const graph::Program& layers, const Context& cont
 
 const EngineKernels& Frozen::kernels(const Context& context) const {
   if (context.device != device_) refuse("the engine is on another kind of device than the context");
-  return engine_kernels(selected_backend(context));
+  return stand_ins_ ? *stand_ins_->engine : engine_kernels(selected_backend(context));
 }
 
 const NetworkKernels& Frozen::network_kernels(const Context& context) const {
-  return stand_in_ != nullptr ? *stand_in_ : atrous::network_kernels(selected_backend(context));
+  return stand_ins_ ? *stand_ins_->network : atrous::network_kernels(selected_backend(context));
 }
 
 std::shared_ptr<std::byte> Frozen::allocate(std::size_t bytes) const {

@@ -16,14 +16,21 @@ namespace atrous::engine {
 
 class Frozen {
  public:
-  /// Tests give a `stand_in` for the back end's chains.
+  /// With these, tests run Hopper's routes on the CPU.
+  struct StandIns {
+    const NetworkKernels* network;
+    const EngineKernels* engine;
+  };
+
   Frozen(Model model, const Context& context, Allocator allocator,
-         const NetworkKernels* stand_in = nullptr);
+         std::optional<StandIns> stand_ins = {});
 
   [[nodiscard]] DataType type() const { return model.description().format.type; }
   /// Throws for a context on another kind of device.
   [[nodiscard]] const EngineKernels& kernels(const Context& context) const;
   [[nodiscard]] const NetworkKernels& network_kernels(const Context& context) const;
+  /// Of one of the program's layers.
+  [[nodiscard]] const LayerWeights& weights_of(int layer) const { return plain_.of_layers[layer]; }
   /// Null for no bytes.
   [[nodiscard]] std::shared_ptr<std::byte> allocate(std::size_t bytes) const;
 
@@ -74,7 +81,7 @@ class Frozen {
 
   Device device_;
   Allocator allocator_;
-  const NetworkKernels* stand_in_;
+  std::optional<StandIns> stand_ins_;
   std::shared_ptr<std::byte> uploaded_;
   std::vector<LayerWeights> of_nodes_;
   Derived plain_;

@@ -2,6 +2,7 @@
 target_sources(atrous PRIVATE
   src/cpu/engine_kernels.cpp
   src/engine.cpp
+  src/engine/batch.cpp
   src/engine/cover.cpp
   src/engine/disk.cpp
   src/engine/file.cpp
@@ -10,6 +11,7 @@ target_sources(atrous PRIVATE
   src/engine/header.cpp
   src/engine/model.cpp
   src/engine/progress.cpp
+  src/engine/segments.cpp
   src/engine/streamer.cpp
   src/engine/substitute.cpp
   src/engine_kernels.cpp)

@@ -97,7 +97,7 @@ void list_launches(Plan& plan, const Context& context) {
 std::vector<bool> find_interleaved(const Plan& plan) {
   std::vector<bool> is_interleaved(plan.storage.size(), true);
   for (const Launch& launch : plan.launches) {
-    if (launch.chain) continue;
+    if (launch.chain || launch.is_owners) continue;
     for (const Operation& operation : operations_of(plan, launch)) {
       operation.for_each_operand([&](View view) { is_interleaved[view.tensor] = false; });
       is_interleaved[operation.result] = false;
@@ -214,9 +214,12 @@ void Plan::lay_out(const Context& context, std::span<const int> exposed) {
   check_size(*this);
   if (shape.batch == 0) return;
   list_launches(*this, context);
+  for (Launch& launch : launches) {
+    launch.is_owners = std::ranges::binary_search(owners_operations, launch.first);
+  }
   place_intermediates(*this, exposed);
   for (const Launch& launch : launches) {
-    if (launch.chain) continue;
+    if (launch.chain || launch.is_owners) continue;
     scratch_bytes =
         std::max(scratch_bytes, scratch_bytes_of(program->operations[launch.first], context));
   }

@@ -32,6 +32,7 @@ struct Launch {
   int count = 1;
   std::unique_ptr<const ChainLaunch> chain{};  ///< Both are null for one operation alone.
   std::unique_ptr<const WideLaunch> wide{};
+  bool is_owners = false;
 };
 
 struct Plan {
@@ -70,6 +71,8 @@ struct Plan {
   const ChainKernels* chain_kernels;
   const WideKernels* wide_kernels;
   Ranges ranges;
+  /// In order. The plan's owner runs these itself, and takes interleaved tensors as a chain does.
+  std::vector<int> owners_operations;
   std::vector<Launch> launches;
   std::vector<Storage> storage;  ///< Of each tensor.
 

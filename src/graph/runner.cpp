@@ -69,7 +69,7 @@ void Runner::run(const AfterLaunch& after) const {
       plan_.chain_kernels->run(job_of(launch, packed), context_);
     } else if (launch.wide) {
       run_wide_launch(plan_, launch, args_, memory_.arena, memory_.packed, context_);
-    } else {
+    } else if (!launch.is_owners) {
       run_alone(program_.operations[launch.first]);
     }
     if (launch.chain) packed += launch.chain->packed_bytes;

@@ -6,6 +6,7 @@
 #include "support/allocations.hpp"
 #include "support/chain_emulator.hpp"
 #include "support/engine_case.hpp"
+#include "support/engine_emulator.hpp"
 
 namespace atrous::test {
 namespace {
@@ -63,11 +64,11 @@ struct Substitutions {
     Tensor y = c.new_output(std::ssize(positions),
                             window > 0 ? window : c.engine.output_length(c.length()));
     const Engine::Changes changes{positions, values.array().data, window, memory};
-    if (c.kernels == nullptr) {
+    if (!stand_ins) {
       c.engine.substitute({1, c.length()}, c.inputs.front().signal(), changes, y.signal(), {});
     } else {
       const engine::Frozen frozen(engine::Model::copy_of({c.graph, {c.shape.type}}, c.weights()),
-                                  {}, {}, c.kernels);
+                                  {}, {}, stand_ins);
       engine::substitute(frozen, {1, c.length()}, c.inputs.front().signal(), changes, y.signal(),
                          {});
     }
@@ -93,6 +94,7 @@ struct Substitutions {
 
   std::vector<int64_t> positions;
   Tensor values;
+  std::optional<engine::Frozen::StandIns> stand_ins;
 };
 
 Values windows_of(const Values& rows, const EngineCase& c, const std::vector<int64_t>& middles,
@@ -118,17 +120,22 @@ Graph sequence_of(int64_t channels, std::initializer_list<Layer> layers) {
 
 /// Residual layers of growing dilation, beside a sum of their projections.
 SizedGraph random_tower(Random& random) {
+  const int64_t width = random.pick({2, 16, 16});
   Graph graph;
-  int trunk = graph.add(Graph::Input{2});
+  int trunk = graph.add(Graph::Conv{{2, width}, graph.add(Graph::Input{2})});
   int side = trunk;
-  for (const int64_t dilation : {1, 1, 6, 6, 24, 24}) {
-    const Layer layer{2, 2, 5, dilation, 2 * dilation, 2 * dilation};
+  for (const int64_t dilation : {1, 6, 6, 170, 181}) {
+    const int64_t left = random.pick({dilation, dilation, 2 * dilation});
+    Layer layer{width, width, 3, dilation, left, 2 * dilation - left};
+    layer.pre = Activation::leaky_relu(0.5F);
     trunk = graph.add(Graph::Conv{layer, trunk, trunk});
-    if (random.coin()) side = graph.add(Graph::Conv{{2, 2}, trunk, side});
+    if (width == 2 && random.coin()) side = graph.add(Graph::Conv{{width, width}, trunk, side});
   }
-  const int64_t crop = random.pick({0, 124, 290});
-  graph.outputs = {graph.add(Graph::Crop{graph.add(Graph::Sum{trunk, side}), crop, crop})};
-  return {graph, {600}};
+  const int head =
+      graph.add(Graph::Conv{{width, 2}, trunk, width == 2 ? std::optional(side) : std::nullopt});
+  const int64_t crop = random.pick({0, 240, 364});
+  graph.outputs = {graph.add(Graph::Crop{head, crop, crop})};
+  return {graph, {800}};
 }
 
 TEST(Engine, RandomGraphsMatchFloat64) {
@@ -258,30 +265,28 @@ TEST(Substitute, RandomGraphsAndChangesMatchFloat64) {
   }
 }
 
-TEST(Substitute, ChainsMatchFloat64) {
+TEST(Substitute, HoppersRoutesMatchFloat64) {
   Random random(7);
+  const EngineEmulator kernels;
   int long_chains = 0;
-  int interleaved = 0;
-  for (int i = 0; i < 50; ++i) {
+  for (int i = 0; i < 36; ++i) {
     auto [graph, lengths] =
         i % 3 == 0 ? random_tower(random) : random_graph(random, {.channels = 4, .length = 1500});
     if (lengths.size() != 1) continue;
     graph.outputs.resize(1);
-    const ChainEmulator emulator({random.pick({1, 132}), 0.01F});
+    const ChainEmulator chains({random.pick({1, 1, 132}), random.pick({0.01F, 12.5F})});
     EngineCase c(graph, {1, lengths, random.pick({DataType::f32, DataType::f16})}, {});
-    c.kernels = &emulator;
-    std::vector<int64_t> positions(4);
-    for (int64_t& position : positions)
-      position = random.between(c.length() / 4, c.length() * 3 / 4);
+    const int64_t margin = random.coin() ? 0 : c.length() / 3;
+    std::vector<int64_t> positions(3);
+    for (int64_t& position : positions) position = random.between(margin, c.length() - 1 - margin);
     Substitutions changes(c, positions, random);
+    changes.stand_ins = {&chains, &kernels};
     ASSERT_TRUE(is_close(changes.run(c, 0), changes.expected(c), c.allowed_error())) << i;
-    for (const chain::Job& job : emulator.jobs()) {
-      long_chains += job.step_count > 1;
-      interleaved += job.transfers[0].is_interleaved;
-    }
+    for (const chain::Job& job : chains.jobs()) long_chains += job.step_count > 1;
   }
-  EXPECT_GT(long_chains, 20);
-  EXPECT_GT(interleaved, 5);
+  EXPECT_GT(long_chains, 10);
+  EXPECT_GT(kernels.interleaved_overlays, 5);
+  EXPECT_GT(kernels.patched_layers, 5);
 }
 
 TEST(Substitute, StaysWithinItsMemory) {

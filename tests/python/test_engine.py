@@ -9,7 +9,7 @@ import zlib
 import pytest
 import torch
 from block_cases import TYPES
-from network_cases import check, profile_model, random_model, splice_model
+from network_cases import Model, check, profile_model, random_model, splice_model
 from network_steps import random_step_model
 from networks import Vocoder, temporal_network
 from splice_network import SpliceNetwork
@@ -78,6 +78,24 @@ def test_large_scans_match_float64(build, length, dtype):
     engine = engine_of(model.network, model.parameters, model.like)
     check_changes(model, engine, torch.randint(length, (150,)).tolist(), memory=1 << 27)
     check_changes(model, engine, [length // 2 + i // 3 for i in range(150)])
+
+
+@pytest.mark.gpu
+@pytest.mark.memcheck
+@pytest.mark.parametrize("seed", range(6))
+def test_scans_through_large_dilations_match_float64(seed):
+    """On Hopper these layers read the reference themselves."""
+    draw, model = random.Random(seed), Model()
+    x = model.layer(model.input(4, 900), 32, k=5)
+    for d in (16, 37, 90):
+        k, width = draw.choice([2, 3, 5]), draw.choice([16, 48, 64, model.channels[x]])
+        residual = x if width == model.channels[x] else None
+        slopes = [draw.choice([1, 0, 0.1]) for _ in range(3)]
+        x = model.layer(x, width, k, d, slopes=slopes, residual=residual, bias=d != 37)
+    crop = 290 * (seed % 2)
+    model.finish(model.crop(model.layer(x, 3, k=3), crop, crop)).to("cuda", TYPES[seed % 3])
+    engine = engine_of(model.network, model.parameters, model.like)
+    check_changes(model, engine, torch.randint(900, (600,)).tolist())
 
 
 def test_a_window_is_centred_on_the_change(device):
