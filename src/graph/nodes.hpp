@@ -36,7 +36,7 @@ std::vector<int64_t> measure_lengths(std::span<const Graph::Node> nodes,
 /// One of the arrays that a node takes.
 struct Parameter {
   const char* name;
-  Array LayerWeights::*member;
+  Array LayerWeights::* member;
   std::vector<int64_t> shape;
   bool is_optional = false;
 };
