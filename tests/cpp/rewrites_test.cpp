@@ -8,7 +8,6 @@
 namespace atrous::test {
 namespace {
 
-using graph::Pass;
 using graph::Statistics;
 using Kind = Activation::Kind;
 

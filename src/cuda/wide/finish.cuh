@@ -71,7 +71,7 @@ __device__ __forceinline__ void run_instructions(const Job& job, Place place, co
   for (int i = 0; i < job.instruction_count; ++i) {
     pin(place);
     const auto [kind, index, activation] = job.instructions[i];
-    const Terms* const own = terms + index * job.tile_columns;
+    const Terms* const own = terms + std::ptrdiff_t{index} * job.tile_columns;
     if (kind == Kind::store) {
       store(job.transfers[index], job.type, place, values);
     } else if (kind == Kind::activate) {
@@ -131,7 +131,7 @@ __device__ __forceinline__ void finish(const Job& job, Tile tile, int warp, cons
       Values values = load(place, first_unit + sub_phase, rows);
       is_loaded = run + Warps >= runs && (first_unit + sharing * weave) * unit >= job.tile_columns;
       if (is_loaded) unload();
-      run_instructions<IsMap>(job, place, terms + first_unit * unit, values);
+      run_instructions<IsMap>(job, place, terms + std::ptrdiff_t{first_unit} * unit, values);
     }
   }
   if (!is_loaded) unload();

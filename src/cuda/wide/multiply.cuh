@@ -38,7 +38,8 @@ __device__ __forceinline__ void sum_tile(const Product& product, float (&sums)[B
       rows += product.pair_bytes() / chunk_bytes;
     };
     const int steps = taps * product.pairs_of(stage);
-    ptx::barrier_wait(address_of(&shared.slot_is_full[turn % slots]), turn / slots % 2);
+    ptx::barrier_wait(address_of(&shared.slot_is_full[turn % slots]),
+                      static_cast<int>(turn / slots % 2));
     step();
     if (turn != first_turn) {
       ptx::wgmma_wait<1>();
@@ -56,10 +57,10 @@ template <int Blocks, int Columns>
 __device__ __forceinline__ void hand_over(const float (&sums)[Blocks][Columns / 2], int parity,
                                           Shared& shared) {
   constexpr SumLayout layout{Blocks * block_rows};
-  static_assert(Columns / unit * layout.unit_bytes() <= sizeof(shared.sums));
+  static_assert(layout.offset_of(Columns / unit, 0, 0) <= int{sizeof(shared.sums)});
   const int lane = ptx::fresh_lane();
   const int row = static_cast<int>(threadIdx.x) / 32 * 16 + lane / 4;
-  std::byte* const own = shared.sums + layout.offset_of(0, lane / 2 % 2, row) + lane % 2 * 8;
+  std::byte* const own = shared.sums + (layout.offset_of(0, lane / 2 % 2, row) + lane % 2 * 8);
   ptx::barrier_wait(address_of(&shared.sums_are_empty), 1 - parity);
 #pragma unroll
   for (int block = 0; block < Blocks; ++block) {
