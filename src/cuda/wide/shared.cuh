@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cuda/core/element.cuh"
-#include "cuda/ptx/wgmma_wide.cuh"
+#include "cuda/ptx/wide.cuh"
 #include "pass_terms.hpp"
 #include "plan/wide_job.hpp"
 

@@ -3,7 +3,7 @@
 
 #include "cuda/chain/any_type.cuh"
 #include "cuda/ptx/predicated.cuh"
-#include "cuda/ptx/wgmma_wide.cuh"
+#include "cuda/ptx/wide.cuh"
 #include "plan/wide_job.hpp"
 
 namespace atrous::cuda::wides {
