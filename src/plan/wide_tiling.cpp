@@ -3,8 +3,12 @@
 #include <cmath>
 #include <limits>
 
+#include "plan/costs.hpp"
+
 namespace atrous::wide {
 namespace {
+
+using plan::real;
 
 /// Each sample in a tile takes copies of its own.
 constexpr int least_pitch = 32;
@@ -48,18 +52,18 @@ void set_stages(Product& product, int rows) {
 }
 
 float estimate_cycles(const Job& job, int multiprocessors) {
-  const auto real = [](auto value) { return static_cast<float>(value); };
   const Product& product = job.product;
   const WeightLayout& weights = product.weights;
   const float steps = real(weights.pairs) * real(weights.taps.count);
-  const float groups = real(weights.taps.phases * ceil_div(weights.taps.most, product.stage_taps));
+  const float groups =
+      real(weights.taps.phases) * real(ceil_div(weights.taps.most, product.stage_taps));
   // An instruction takes as long as its arithmetic, or as reading its operands.
   const float instruction = std::max(real(job.tile_columns) / 2, 20 + real(job.tile_columns) / 4);
   const float matrix = steps * real(job.tile_rows / block_rows) * instruction;
   const float bytes = steps * real(weights.tap_bytes()) +
-                      real(weights.pairs) * groups * real(2 * product.plane_bytes);
+                      real(weights.pairs) * groups * 2 * real(product.plane_bytes);
   const float stages = groups * real(ceil_div(weights.pairs, product.stage_pairs));
-  const auto values = real(job.tile_rows * job.tile_columns);
+  const float values = real(job.tile_rows) * real(job.tile_columns);
   const float summing = std::max({matrix + handover_cycles + handover_per_value * values,
                                   bytes / cache_bytes_per_cycle, stages * stage_cycles});
   const float finishing =
