@@ -18,6 +18,12 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_explain(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--explain", action="store_true", help="say what ran in atrous's kernels, on stderr"
+    )
+
+
 def device(name: str) -> torch.device:
     if name not in ("cpu", "cuda"):
         raise argparse.ArgumentTypeError(f"it must be cpu or cuda, not {name}")

@@ -71,7 +71,7 @@ def parse_arguments() -> argparse.Namespace:
     add("files", nargs="+", type=Path, metavar="file", help="WAV, FLAC, Ogg or MP3, at any rate")
     add("--model", default=DEFAULT_MODEL, help="on the Hub, or a folder; default: %(default)s")
     command_line.add_device(parser)
-    add("--explain", action="store_true", help="say what ran in atrous's kernels, on stderr")
+    command_line.add_explain(parser)
     arguments = parser.parse_args()
     for path in arguments.files:  # Before a download of some hundred megabytes.
         if not path.exists():
