@@ -20,6 +20,8 @@ from torch.utils.checkpoint import checkpoint
 import atrous
 
 WIDTH = 3
+# The last two have more steps and little else, and never or always want gradients.
+STYLES = ("python", "inference", "training")
 
 # In these, A and B are tensors of one shape, T is a new expression and Q a condition.
 LAYERS = [
@@ -160,11 +162,10 @@ def fill(rng, template, layers, depth=0):
     return "".join(pieces)
 
 
-def write_forward(rng, in_inference):
-    """One for inference has more steps, and little else."""
-    layers = STEPS if in_inference else LAYERS + STEPS[::2]
-    statements = ["A = T"] * 6 + ["A += T", "A = T + B"] if in_inference else STATEMENTS
-    count = rng.randint(3, 10) if in_inference else rng.randint(1, 5)
+def write_forward(rng, is_plain):
+    layers = STEPS if is_plain else LAYERS + STEPS[::2]
+    statements = ["A = T"] * 6 + ["A += T", "A = T + B"] if is_plain else STATEMENTS
+    count = rng.randint(3, 10) if is_plain else rng.randint(1, 5)
     body = [fill(rng, rng.choice(statements), layers) for _ in range(count)]
     body = ["z = m.conv(x)", *body, f"return {fill(rng, rng.choice(RESULTS), layers)}"]
     return "def forward(m, x, y, mask=None):\n" + textwrap.indent("\n".join(body), "    ")
@@ -258,21 +259,24 @@ def differ(actual, expected):
     return False
 
 
-def find_fault(seed, draw, device, tally, in_inference):
+def find_fault(seed, draw, device, tally, style):
     """Describes where the twins differ. `draw` picks the numbers, and `seed` all else."""
     rng = random.Random(seed)
-    source = write_forward(rng, in_inference)
+    is_plain = style != "python"
+    source = write_forward(rng, is_plain)
     code = compile(source, "<forward>", "exec")
     stock, fused = (make_scope(code, 2 * seed + draw, device) for _ in range(2))
     atrous.fuse(fused["m"])
     story = [source]
-    first = "m.eval()" if in_inference else rng.choice(["m.eval()", "pass"])
-    for change in (first, *rng.choices(CHANGES, k=1 if in_inference else rng.randint(1, 2))):
+    first = "m.eval()" if style == "inference" else rng.choice(["m.eval()", "pass"])
+    for change in (first, *rng.choices(CHANGES, k=1 if is_plain else rng.randint(1, 2))):
         for scope in (stock, fused):
             exec(change, scope)
         data = torch.randn(2, 2, WIDTH, rng.choice((6, 7)), device=device)
-        gradients = rng.random() < 0.5 and not in_inference
-        options = rng.random() < 0.3, rng.random() < 0.2, gradients, in_inference
+        gradients = rng.random() < {"python": 0.5, "inference": 0, "training": 1}[style]
+        # docs/training.md has the limit on writes through another argument.
+        same_input = rng.random() < 0.3 and style != "training"
+        options = same_input, rng.random() < 0.2, gradients, is_plain
         story += [change, f"call with same_input, mask, gradients, with_layout = {options}"]
         with atrous.use_backend("pytorch"):  # For the twin's own DilatedResidualBlock.
             expected, expected_gradients = observe(stock["m"], data, *options)
@@ -290,16 +294,16 @@ def find_fault(seed, draw, device, tally, in_inference):
     return None
 
 
-def check(seeds, device="cpu", in_inference=False):
+def check(seeds, device="cpu", style="python"):
     """Counts the calls of each tier, and raises at the first fault."""
     tally = Counter()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         for seed in seeds:
             # An input within rounding of zero flips a ReLU, but not with two sets of numbers.
-            if find_fault(seed, 0, device, tally, in_inference):
+            if find_fault(seed, 0, device, tally, style):
                 tally["drawn again"] += 1
-                fault = find_fault(seed, 1, device, tally, in_inference)
+                fault = find_fault(seed, 1, device, tally, style)
                 assert fault is None, f"seed {seed}:\n{fault}"
     return tally
 
@@ -308,6 +312,6 @@ if __name__ == "__main__":
     first, count = map(int, sys.argv[1:])
     torch.set_num_threads(1)
     torch.backends.mkldnn.enabled = False  # It is slow on tiny tensors.
-    for inference in (False, True):
-        calls = check(range(first, first + count), in_inference=inference)
+    for style in STYLES:
+        calls = check(range(first, first + count), style=style)
         print(f"{count} forwards passed. Calls: {dict(calls)}")

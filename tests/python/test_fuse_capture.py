@@ -213,5 +213,6 @@ def test_random_forwards(first, route, device, no_tf32):
     assert min(calls["captured"], calls["as written"]) > 25
 
 
-def test_random_forwards_in_inference(device, no_tf32):
-    assert random_forwards.check(range(60), device.type, in_inference=True)["captured"] > 80
+@pytest.mark.parametrize("style", ["inference", "training"])
+def test_random_forwards_of_plain_steps(style, device, no_tf32):
+    assert random_forwards.check(range(60), device.type, style)["captured"] > 80

@@ -158,3 +158,23 @@ def test_fsdp(one_rank, is_flat):
     y.square().mean().backward()
     found = [p.grad if is_flat else p.grad.full_tensor().flatten() for p in fused.parameters()]
     assert_near(torch.cat(found), gradients_of(stock, stock(x)))
+
+
+class WithSideHead(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem, self.side = nn.Conv1d(4, 4, 3, padding=1), nn.Conv1d(4, 1, 1)
+
+    def forward(self, x):
+        x = self.stem(x)
+        side = self.side(x)
+        x[..., 1:].mul_(2)
+        return x, side
+
+
+def test_an_unused_head_lets_its_input_be_overwritten(device, no_tf32):
+    stock, x = WithSideHead().to(device), torch.randn(2, 4, 50, device=device)
+    fused = atrous.fuse(copy.deepcopy(stock))
+    y, side = fused(x)
+    assert count_networks(side) == 1
+    assert_near(gradients_of(fused.stem, y), gradients_of(stock.stem, stock(x)[0]))

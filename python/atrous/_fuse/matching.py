@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from atrous._fuse.graph import CONVOLUTIONS, MAKE_A_TENSOR, Graph, Kind, Node, Obstacle
 
 VIEWS = {Kind.TRIM, Kind.CONTIGUOUS}
+_MAY_SHARE_MEMORY = {*VIEWS, Kind.VIEW, Kind.PURE}
 _BEFORE = {Kind.NORM, Kind.ACTIVATION, Kind.PAD}
 
 _SHARED_INPUT = "the step before it is also used elsewhere", "Give each user a step of its own."
@@ -63,9 +64,25 @@ def may_change(node: Node) -> bool:
 
 
 def _may_write(user: Node, tensor: Node) -> bool:
-    if user.kind in VIEWS or user.kind in (Kind.VIEW, Kind.PURE):
+    if user.kind in _MAY_SHARE_MEMORY:
         return any(_may_write(later, user) for later in user.users)
     return user.kind is Kind.OTHER or (user.in_place and user.source is tensor)
+
+
+def later_writers(tensor: Node) -> set[Node]:
+    """The in-place steps on any view of the tensor's memory, but for those that made the tensor."""
+    makers = [tensor]
+    while _is_alias(makers[-1]):
+        makers.append(makers[-1].source)
+    aliases = [makers[-1]]
+    for alias in aliases:
+        aliases += {user for user in alias.users if _is_alias(user) and user.source is alias}
+    return {alias for alias in aliases if alias.in_place}.difference(makers)
+
+
+def _is_alias(node: Node) -> bool:
+    may_be = node.in_place or node.kind in _MAY_SHARE_MEMORY
+    return may_be and bool(node.args) and isinstance(node.source, Node)
 
 
 def _layout_is_hidden(view: Node) -> bool:

@@ -12,7 +12,7 @@ from atrous import _backends
 from atrous._backends import KERNEL_TYPES, STOCK, tensor_reason
 from atrous._block import autocast_type
 from atrous._fuse.graph import Node, Obstacle
-from atrous._fuse.matching import may_change
+from atrous._fuse.matching import later_writers, may_change
 from atrous._fuse.plans import NetworkCall, Plan, as_input, finish, shapes_of
 from atrous._fuse.signals import Layout, Signal
 from atrous._fuse.steps import Site
@@ -29,7 +29,7 @@ from atrous._native import (
 )
 from atrous._norm import NormState, read_norm
 from atrous._sync_norm import shares_statistics
-from atrous._training import Mask, Trainer, WeightNorm, may_train
+from atrous._training import Change, Mask, Trainer, WeightNorm, may_train
 from atrous._training.weight_norm import evaluate
 
 # Paddings that depend on the length need one for each remainder of the total stride.
@@ -152,7 +152,9 @@ class NetworkStep:
             inputs: list[Node | None] = [signals[index] for index in indices]
             for dropout in plan.dropouts:
                 inputs.insert(dropout.place, None)
-            plan.trainer = Trainer(plan.network, _steady(inputs), _steady(self._stretch.outputs))
+            own = {operation.node for operation in self._stretch.operations}
+            changes = [_change_of(x, own) for x in (*inputs, *self._stretch.outputs)]
+            plan.trainer = Trainer(plan.network, changes)
         return plan.trainer
 
     def _plan(self, key: tuple[Any, ...], signals: Sequence[Tensor], values: list[Any]) -> Any:
@@ -184,9 +186,11 @@ def _statistics_are_constants(of_norms: list[Any]) -> bool:
     return not _any_requires_grad(*of_norms[2::4], *of_norms[3::4])
 
 
-def _steady(tensors: Sequence[Node | None]) -> list[int]:
+def _change_of(x: Node | None, own_steps: set[Node]) -> Change:
     """None is a mask."""
-    return [index for index, x in enumerate(tensors) if x is None or not may_change(x)]
+    if x is None or not may_change(x):
+        return Change.NEVER
+    return Change.SURELY if later_writers(x) - own_steps else Change.MAYBE
 
 
 def _with_masks(plan: Plan, inputs: Sequence[Tensor], signals: Sequence[Tensor]) -> list[Any]:

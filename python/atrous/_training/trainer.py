@@ -1,7 +1,8 @@
 """Decides whether a network can be trained as a whole, and runs its pieces."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -28,6 +29,14 @@ _WEIGHT_BYTES = 4
 _SAVE_NOTHING = (Entry.INPUT, Entry.SUM, Entry.CROP, Entry.CHANNELS, Entry.PAD, Entry.SCALE)
 
 
+class Change(Enum):
+    """Whether something writes to a tensor between the two passes."""
+
+    NEVER = auto()
+    MAYBE = auto()
+    SURELY = auto()
+
+
 def may_train() -> bool:
     """False where something expects to see each step, or each saved tensor."""
     return not (
@@ -43,18 +52,15 @@ def may_train() -> bool:
 
 
 class Trainer:
-    def __init__(
-        self,
-        network: Network,
-        steady_inputs: Collection[int] = (),
-        steady_outputs: Collection[int] = (),
-    ) -> None:
-        """Nothing will change the steady inputs and outputs in place."""
+    def __init__(self, network: Network, changes: Sequence[Change] = ()) -> None:
+        """`changes` is empty, or has one for each input and then each output."""
         self._network = network
         nodes, outputs = self._nodes, self._outputs = read_nodes(network)
         self._inputs = [number for number, node in enumerate(nodes) if node.kind is Entry.INPUT]
-        ends = (self._inputs, steady_inputs), (outputs, steady_outputs)
-        self._fickle = {x for of, steady in ends for i, x in enumerate(of) if i not in steady}
+        ends = [*self._inputs, *outputs]
+        known = list(zip(ends, changes or [Change.MAYBE] * len(ends), strict=True))
+        self._fickle = {x for x, change in known if change is not Change.NEVER}
+        self._overwritten = {x for x, change in known if change is Change.SURELY}
         self._saved_by_stock = _find_saved_by_stock(nodes)
         self._convolved = {node.operands[0] for node in nodes if _is_bare_convolution(node)}
         self._ancestors = find_ancestors(nodes)
@@ -159,12 +165,13 @@ class Trainer:
 
     def _protect(self, number: int, x: Tensor) -> Tensor:
         """A copy, where stock PyTorch would let the caller change x before the backward pass."""
-        is_safe = (
-            number not in self._fickle
-            or x.dtype is torch.bool
+        is_guarded = (
+            x.dtype is torch.bool
             or number in self._convolved
             or (x.requires_grad and number in self._saved_by_stock)
         )
+        # Stock PyTorch minds a write to what a step saved only if a gradient reaches that step.
+        is_safe = number not in self._fickle or (is_guarded and number not in self._overwritten)
         return x if is_safe or not torch.is_grad_enabled() else x.clone()
 
     def _run_piece(
