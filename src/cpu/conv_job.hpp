@@ -5,6 +5,7 @@
 
 #include "atrous/context.hpp"
 #include "cpu/staging.hpp"
+#include "pass.hpp"
 
 // What every form of the convolution is given.
 namespace atrous::cpu {
@@ -75,6 +76,15 @@ struct ConvJob {
     }
   }
 };
+
+/// The source of a layer that has its own weights.
+pass::Derivation plain_source(const Problem& problem, Array weight = {}, Array bias = {});
+
+ConvJob forward_job(const Microkernels& micro, const Problem& problem,
+                    const pass::Derivation& source, Signal x, const ChannelNorm* norm);
+/// The same convolution of dy, with the weights flipped and transposed.
+ConvJob input_gradient_job(const Microkernels& micro, const Problem& problem,
+                           const pass::Derivation& source, Signal dy);
 
 struct Epilogue {
   /// Receives each output's finished sums over a tile once, from the channel `first` on.

@@ -14,27 +14,6 @@ Convolution::Form choose_form(const ConvJob& job) {
 
 Convolution::Convolution(const ConvJob& job) : form_(choose_form(job)) {}
 
-Convolution Convolution::forward(const Microkernels& micro, const Problem& problem, Signal x,
-                                 const ChannelNorm* norm) {
-  const ConvShape shape{problem.batch, problem.in_channels, problem.out_channels,
-                        problem.output_length(), false};
-  return Convolution({micro, forward_input(problem, x, norm), shape});
-}
-
-Convolution Convolution::input_gradient(const Microkernels& micro, const Problem& problem,
-                                        Signal dy) {
-  const ConvInput input{
-      .signal = dy,
-      .type = problem.type,
-      .length = problem.output_length(),
-      .kernel_size = problem.kernel_size,
-      .dilation = problem.dilation,
-      .pad_left = (problem.kernel_size - 1) * problem.dilation - problem.pad_left};
-  const ConvShape shape{problem.batch, problem.out_channels, problem.in_channels, problem.length,
-                        true};
-  return Convolution({micro, input, shape});
-}
-
 int64_t Convolution::tile_count() const {
   return std::visit([](const auto& form) { return form.tile_count(); }, form_);
 }

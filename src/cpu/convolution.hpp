@@ -15,11 +15,6 @@ class Convolution {
 
   explicit Convolution(const ConvJob& job);
 
-  static Convolution forward(const Microkernels& micro, const Problem& problem, Signal x,
-                             const ChannelNorm* norm);
-  /// The same convolution of dy, with the weights flipped and transposed.
-  static Convolution input_gradient(const Microkernels& micro, const Problem& problem, Signal dy);
-
   [[nodiscard]] const Form& form() const { return form_; }
   [[nodiscard]] int64_t tile_count() const;
   [[nodiscard]] int64_t workspace_floats() const;

@@ -2,7 +2,6 @@
 
 #include "cpu/convolution.hpp"
 #include "cpu/elements.hpp"
-#include "cpu/instruction_sets.hpp"
 #include "cpu/statistics.hpp"
 #include "pass_terms.hpp"
 
@@ -27,8 +26,19 @@ void fill_terms(const pass::Derivation& source, int64_t outputs, float* scales, 
   }
 }
 
-void run(const Microkernels& micro, const Problem& problem, const ForwardArgs& args,
-         const pass::Derivation& source, const Context& context) {
+}  // namespace
+
+std::size_t forward_workspace_bytes(const Microkernels& micro, const Problem& problem) {
+  WorkspaceCarver carver;
+  const Statistics statistics(micro, problem, carver);
+  carver.take<float>(2 * problem.out_channels);
+  const Convolution convolution(forward_job(micro, problem, plain_source(problem), {}, nullptr));
+  carver.take<float>(convolution.workspace_floats());
+  return carver.used();
+}
+
+void forward(const Microkernels& micro, const Problem& problem, const ForwardArgs& args,
+             const pass::Derivation& source, const Context& context) {
   WorkspaceCarver carver(context.workspace);
   const ChannelNorm* norm = Statistics(micro, problem, carver).prepare_norm(args, context);
   float* const scales = carver.take<float>(2 * problem.out_channels);
@@ -49,45 +59,9 @@ void run(const Microkernels& micro, const Problem& problem, const ForwardArgs& a
                           .y_channel_stride = args.y.channel_stride});
   };
   const Signal residual = args.residual.data == args.x.data ? Signal{} : args.residual;
-  const Convolution convolution({micro,
-                                 forward_input(problem, args.x, norm),
-                                 {problem.batch, source.in_channels, source.out_channels,
-                                  problem.output_length(), source.is_transposed, source.phases}});
+  const Convolution convolution(forward_job(micro, problem, source, args.x, norm));
   convolution.run(source.source, carver.take<float>(convolution.workspace_floats()),
                   {std::cref(finish), {residual, args.y}}, context);
-}
-
-}  // namespace
-
-std::size_t forward_workspace_bytes(const Microkernels& micro, const Problem& problem) {
-  WorkspaceCarver carver;
-  const Statistics statistics(micro, problem, carver);
-  carver.take<float>(2 * problem.out_channels);
-  carver.take<float>(Convolution::forward(micro, problem, {}, nullptr).workspace_floats());
-  return carver.used();
-}
-
-void forward(const Microkernels& micro, const Problem& problem, const ForwardArgs& args,
-             const Context& context) {
-  run(micro, problem, args,
-      {.source = args.weight,
-       .source_bias = args.bias,
-       .in_channels = problem.in_channels,
-       .out_channels = problem.out_channels},
-      context);
-}
-
-bool can_read_source(const pass::Derivation& derivation) {
-  // Phases rule out the spectral form, which longer filters need.
-  constexpr int64_t max_phase_taps = 4;
-  if (derivation.period == 1) return !derivation.is_transposed;
-  return derivation.phases == derivation.period && derivation.taps <= max_phase_taps &&
-         derivation.kernel_size <= max_phased_filter;
-}
-
-void forward_from_source(const Problem& problem, const ForwardArgs& args,
-                         const pass::Derivation& derivation, const Context& context) {
-  run(*find_microkernels(selected_backend(context)), problem, args, derivation, context);
 }
 
 }  // namespace atrous::cpu

@@ -5,15 +5,15 @@
 
 namespace atrous::cpu {
 
-InputGradient::InputGradient(const Microkernels& micro, const Problem& problem,
+InputGradient::InputGradient(const ConvJob& job, const Problem& problem,
                              const ConvGradientArgs& args, WorkspaceCarver& carver)
-    : micro_(micro),
+    : micro_(job.micro),
       problem_(problem),
       args_(args),
       finishes_dx_(args.wants_statistics_gradient(problem)),
       sums_for_norm_(args.wants_norm_sums(problem)),
       wanted_(sums_for_norm_ || args.dx.data != nullptr),
-      convolution_(Convolution::input_gradient(micro, problem, args.dy)),
+      convolution_(job),
       workspace_(carver.take<float>(wanted_ ? convolution_.workspace_floats() : 0)),
       partial_sums_(problem.in_channels, sums_for_norm_ ? convolution_.tile_count() : 0, carver),
       mean_gradients_(carver.take<float>(2 * problem.in_channels)) {}

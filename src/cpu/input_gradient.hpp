@@ -9,7 +9,7 @@ namespace atrous::cpu {
 /// dx, dgamma and dbeta. The convolution's epilogue applies `pre`'s mask and sums for the norm.
 class InputGradient {
  public:
-  InputGradient(const Microkernels& micro, const Problem& problem, const ConvGradientArgs& args,
+  InputGradient(const ConvJob& job, const Problem& problem, const ConvGradientArgs& args,
                 WorkspaceCarver& carver);
 
   void run(const Context& context) const;

@@ -1,9 +1,13 @@
 #include "kernels.hpp"
 
+#include <optional>
+#include <utility>
+
 #include "cpu/forward.hpp"
 #include "cpu/input_gradient.hpp"
 #include "cpu/instruction_sets.hpp"
 #include "cpu/parallel.hpp"
+#include "cpu/source_kernels.hpp"
 #include "cpu/statistics.hpp"
 #include "cpu/weight_gradient.hpp"
 
@@ -12,7 +16,8 @@ namespace {
 
 class CpuKernels final : public Kernels {
  public:
-  explicit CpuKernels(const Microkernels& micro) : micro_(micro) {}
+  explicit CpuKernels(const Microkernels& micro, std::optional<pass::Derivation> source = {})
+      : micro_(micro), source_(source) {}
 
   [[nodiscard]] std::size_t forward_workspace_bytes(const Problem& problem,
                                                     const Context& /*context*/) const override {
@@ -21,25 +26,20 @@ class CpuKernels final : public Kernels {
 
   void forward(const Problem& problem, const ForwardArgs& args,
                const Context& context) const override {
-    cpu::forward(micro_, problem, args, context);
+    cpu::forward(micro_, problem, args,
+                 source_.value_or(plain_source(problem, args.weight, args.bias)), context);
   }
 
   [[nodiscard]] std::size_t conv_gradients_workspace_bytes(
       const Problem& problem, const ConvGradientArgs& args,
       const Context& /*context*/) const override {
-    WorkspaceCarver for_weights;
-    WorkspaceCarver for_input;
-    const WeightGradient weights(micro_, problem, args, for_weights);
-    const InputGradient input(micro_, problem, args, for_input);
-    return std::max(for_weights.used(), for_input.used());
+    return for_each_gradient(problem, args, nullptr, [](const auto& /*gradient*/) {});
   }
 
   void conv_gradients(const Problem& problem, const ConvGradientArgs& args,
                       const Context& context) const override {
-    WorkspaceCarver for_weights(context.workspace);
-    WorkspaceCarver for_input(context.workspace);
-    WeightGradient(micro_, problem, args, for_weights).run(context);
-    InputGradient(micro_, problem, args, for_input).run(context);
+    for_each_gradient(problem, args, context.workspace,
+                      [&](const auto& gradient) { gradient.run(context); });
   }
 
   void activation_gradient(const Problem& problem, Activation activation, ActivationEnd end,
@@ -66,7 +66,27 @@ class CpuKernels final : public Kernels {
   }
 
  private:
+  /// Calls action(gradient) for each in turn. Returns the workspace that they share.
+  template <class Action>
+  std::size_t for_each_gradient(const Problem& problem, ConvGradientArgs args, void* workspace,
+                                const Action& action) const {
+    const pass::Derivation source = source_.value_or(plain_source(problem, args.weight));
+    args.weight = source.source;
+    const ConvJob forth = forward_job(micro_, problem, source, args.x, args.saved_norm);
+    const ConvJob back = input_gradient_job(micro_, problem, source, args.dy);
+    std::array<WorkspaceCarver, 3> carvers{WorkspaceCarver(workspace), WorkspaceCarver(workspace),
+                                           WorkspaceCarver(workspace)};
+    if (source.is_transposed) {
+      // Its weights lie in the order of the input gradient's convolution, so x and dy change roles.
+      action(WeightGradient(back, forth.input, std::exchange(args.dweight, {}), {}, carvers[0]));
+    }
+    action(WeightGradient(forth, back.input, args.dweight, args.dbias, carvers[1]));
+    action(InputGradient(back, problem, args, carvers[2]));
+    return std::max({carvers[0].used(), carvers[1].used(), carvers[2].used()});
+  }
+
   const Microkernels& micro_;
+  std::optional<pass::Derivation> source_;
 };
 
 template <Backend backend>
@@ -78,6 +98,18 @@ const Kernels* kernels_of() {
 }
 
 }  // namespace
+
+bool can_read_source(const pass::Derivation& derivation) {
+  // Phases rule out the spectral form, which longer filters need.
+  constexpr int64_t max_phase_taps = 4;
+  if (derivation.period == 1) return !derivation.is_transposed;
+  return derivation.phases == derivation.period && derivation.taps <= max_phase_taps &&
+         derivation.kernel_size <= max_phased_filter;
+}
+
+std::unique_ptr<const Kernels> source_kernels(Backend backend, const pass::Derivation& derivation) {
+  return std::make_unique<CpuKernels>(*find_microkernels(backend), derivation);
+}
 
 const Kernels* find_kernels(Backend backend) {
   switch (backend) {

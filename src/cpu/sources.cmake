@@ -1,4 +1,5 @@
 target_sources(atrous PRIVATE
+  src/cpu/conv_job.cpp
   src/cpu/convolution.cpp
   src/cpu/direct_form.cpp
   src/cpu/dot_form.cpp

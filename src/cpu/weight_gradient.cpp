@@ -13,45 +13,47 @@ constexpr int64_t max_block_outputs = 128;
 constexpr int64_t max_block_steps = 384;  // A multiple of every register tile's steps.
 constexpr int64_t tile_words = 192;       // A panel stays in L1.
 
-int64_t tiles_per_share(const Problem& problem, const Tiling& tiles, int64_t blocks) {
+int64_t tiles_per_share(const ConvJob& job, const Tiling& tiles, int64_t blocks) {
   constexpr int64_t wanted_tasks = 64;
   // A share has sums of its own. They should be cheap to add up, and smaller than its part of dy.
-  const int64_t least_positions = std::max<int64_t>(512, problem.in_channels * problem.kernel_size);
+  const int64_t least_positions = std::max<int64_t>(512, job.shape.in_channels * job.filter_size());
   return std::max(ceil_div(tiles.count(), ceil_div(wanted_tasks, blocks)),
                   ceil_div(least_positions, tiles.largest().size()));
 }
 
 }  // namespace
 
-WeightGradient::WeightGradient(const Microkernels& micro, const Problem& problem,
-                               const ConvGradientArgs& args, WorkspaceCarver& carver)
-    : micro_(micro),
-      problem_(problem),
-      args_(args),
-      pairs_(problem.type == DataType::bf16 ? micro.bf16 : nullptr),
-      input_(forward_input(problem, args.x, args.saved_norm)),
-      tiles_(problem.batch, problem.output_length(),
+WeightGradient::WeightGradient(const ConvJob& job, const ConvInput& dy, MutableArray dweight,
+                               MutableArray dbias, WorkspaceCarver& carver)
+    : micro_(job.micro),
+      job_(job),
+      dy_(dy),
+      dweight_(dweight),
+      dbias_(dbias),
+      outputs_(job.shape.out_channels * job.shape.out_phases()),
+      pairs_(dy.type == DataType::bf16 ? micro_.bf16 : nullptr),
+      tiles_(job.shape.batch, job.shape.out_length,
              {.tile_size = pairs_ == nullptr ? tile_words : 2 * tile_words,
               .shared_length = 32,
               .position_multiple = max_lanes}),
-      output_blocks_(problem.out_channels, max_block_outputs, micro.panel_channels),
-      tap_blocks_(problem.kernel_size, max_block_steps),
-      channel_blocks_(problem.in_channels, max_block_steps / problem.kernel_size),
-      shares_(tiles_.count(), tiles_per_share(problem, tiles_, block_count())),
-      stager_(micro, input_, tiles_.largest(), tap_blocks_.part_size()),
+      output_blocks_(outputs_, max_block_outputs, micro_.panel_channels),
+      tap_blocks_(job.input.kernel_size, max_block_steps),
+      channel_blocks_(job.shape.in_channels, max_block_steps / job.filter_size()),
+      shares_(tiles_.count(), tiles_per_share(job, tiles_, block_count())),
+      stager_(micro_, job.input, tiles_.largest(), tap_blocks_.part_size()),
       panel_sums_(
-          round_up(channel_blocks_.part_size() * tap_blocks_.part_size(), micro.weight_tile_steps) *
-          micro.panel_channels),
-      block_sums_(ceil_div(output_blocks_.part_size(), micro.panel_channels) * panel_sums_),
-      weight_sums_(carver.take<float>(args.dweight.data == nullptr || shares_.count() == 1
+          round_up(channel_blocks_.part_size() * tap_blocks_.part_size() * job.shape.in_phases(),
+                   micro_.weight_tile_steps) *
+          micro_.panel_channels),
+      block_sums_(ceil_div(output_blocks_.part_size(), micro_.panel_channels) * panel_sums_),
+      weight_sums_(carver.take<float>(dweight_.data == nullptr || shares_.count() == 1
                                           ? 0
                                           : shares_.count() * block_count() * block_sums_)),
-      bias_sums_(carver.take<double>(
-          args.dbias.data == nullptr ? 0 : shares_.count() * problem.out_channels)) {}
+      bias_sums_(carver.take<double>(dbias_.data == nullptr ? 0 : shares_.count() * outputs_)) {}
 
 int64_t WeightGradient::block_count() const {
   // Output blocks vary fastest, so the first few blocks are all that dbias needs.
-  if (args_.dweight.data == nullptr) return output_blocks_.count();
+  if (dweight_.data == nullptr) return output_blocks_.count();
   return output_blocks_.count() * channel_blocks_.count() * tap_blocks_.count();
 }
 
@@ -66,8 +68,8 @@ float* WeightGradient::weight_sums(int64_t share, const Block& block) const {
 }
 
 void WeightGradient::run(const Context& context) const {
-  const bool wants_weights = args_.dweight.data != nullptr;
-  if (!wants_weights && args_.dbias.data == nullptr) return;
+  const bool wants_weights = dweight_.data != nullptr;
+  if (!wants_weights && dbias_.data == nullptr) return;
   const int64_t blocks = block_count();
   const int64_t cycles = shares_.part_size() * tiles_.largest().size() * block_sums_ / max_lanes;
   run_tasks(context, shares_.count() * blocks, cycles,
@@ -77,7 +79,7 @@ void WeightGradient::run(const Context& context) const {
     run_tasks(context, blocks * panels, panel_sums_ * (2 + shares_.count() / 2),
               [&](int64_t task) { add_shares(block_at(task / panels), task % panels); });
   }
-  if (args_.dbias.data != nullptr) write_bias();
+  if (dbias_.data != nullptr) write_bias();
 }
 
 void WeightGradient::sum_share(int64_t share, const Block& block) const {
@@ -85,42 +87,43 @@ void WeightGradient::sum_share(int64_t share, const Block& block) const {
   const int64_t group = micro_.weight_tile_steps;
   const int64_t row_stride = padded_stride(tiles_.largest().size());
   const int64_t row_floats = width * std::max(row_stride, padded_stride(max_block_steps));
-  const int64_t staged_floats = block.channels.size * stager_.channel_stride();
+  const Repeats phases{job_.shape.in_phases(), job_.shape.in_channels};
+  const int64_t tap_steps = phases.count * block.channels.size;
+  const int64_t staged_floats = tap_steps * stager_.channel_stride();
   float* const rows = thread_scratch(2 * row_floats + staged_floats + block_sums_);
   float* const panel = rows + row_floats;
   float* const staged = panel + row_floats;
-  const bool wants_weights = args_.dweight.data != nullptr;
+  const bool wants_weights = dweight_.data != nullptr;
   const bool is_alone = shares_.count() == 1;
   float* const block_sums =
       wants_weights && !is_alone ? weight_sums(share, block) : staged + staged_floats;
   std::array<std::int32_t, max_block_steps> offsets{};
   for (int64_t tap = 0, step = 0; tap < block.taps.size; ++tap) {
-    for (int64_t i = 0; i < block.channels.size; ++i) offsets[step++] = stager_.offset(i, tap);
+    for (int64_t i = 0; i < tap_steps; ++i) offsets[step++] = stager_.offset(i, tap);
   }
 
   if (wants_weights) std::fill_n(block_sums, block_sums_, 0.0F);
   const auto multiply = pairs_ == nullptr ? micro_.weight_tile : pairs_->weight_tile;
   double* bias_sums = nullptr;
-  if (args_.dbias.data != nullptr && block.index < output_blocks_.count()) {
-    bias_sums = bias_sums_ + share * problem_.out_channels;
+  if (dbias_.data != nullptr && block.index < output_blocks_.count()) {
+    bias_sums = bias_sums_ + share * outputs_;
     std::fill_n(bias_sums + block.outputs.first, block.outputs.size, 0.0);
   }
 
   for (int64_t index = shares_[share].first; index < shares_[share].end(); ++index) {
     const Tile tile = tiles_[index];
-    const Range taps = intersect(block.taps, input_.live_taps(tile.positions));
-    const int64_t first_step =
-        (taps.first - block.taps.first) * block.channels.size / group * group;
-    const int64_t end_step = (taps.end() - block.taps.first) * block.channels.size;
+    const Range taps = intersect(block.taps, job_.input.live_taps(tile.positions));
+    const int64_t first_step = (taps.first - block.taps.first) * tap_steps / group * group;
+    const int64_t end_step = (taps.end() - block.taps.first) * tap_steps;
     Prefetcher prefetcher;
     if (index + 1 < shares_[share].end()) {
-      input_.prefetch(tiles_[index + 1], block.channels, prefetcher);
-      prefetcher.add(args_.dy, problem_.type, tiles_[index + 1], block.outputs);
+      job_.input.prefetch(tiles_[index + 1], block.channels, prefetcher, phases);
+      prefetcher.add(dy_.signal, dy_.type, tiles_[index + 1], block.outputs);
       prefetcher.spread_over(ceil_div(block.outputs.size, width) *
                              ceil_div(end_step - first_step, group));
     }
     if (wants_weights) {
-      stager_.stage(tile, block.channels, block.taps, staged);
+      job_.stage_input(stager_, tile, block.channels, block.taps, staged);
       if (pairs_ != nullptr) pairs_->narrow(staged, staged_floats, staged);
     }
     for (int64_t i = 0; i < block.outputs.size; i += width) {
@@ -142,8 +145,7 @@ void WeightGradient::sum_share(int64_t share, const Block& block) const {
 
 void WeightGradient::stage_dy(Tile tile, Range outputs, float* rows, double* bias_sums) const {
   const int64_t stride = padded_stride(tiles_.largest().size());
-  const ConvInput dy{.signal = args_.dy, .type = problem_.type, .length = problem_.output_length()};
-  dy.stage(micro_, tile, outputs, rows, stride);
+  dy_.stage(micro_, tile, outputs, rows, stride);
   for (int64_t i = 0; bias_sums != nullptr && i < outputs.size; ++i) {
     bias_sums[outputs.first + i] += micro_.sum(rows + i * stride, tile.size());
   }
@@ -175,32 +177,34 @@ void WeightGradient::write_weights(const Block& block, int64_t panel, const floa
   const int64_t width = micro_.panel_channels;
   const Range outputs = intersect(block.outputs, {block.outputs.first + panel * width, width});
   std::array<std::int32_t, max_block_steps> offsets{};
+  const int64_t tap_steps = job_.shape.phases * block.channels.size;
   int64_t steps = 0;
   for (int64_t channel = 0; channel < block.channels.size; ++channel) {
     for (int64_t tap = 0; tap < block.taps.size; ++tap) {
-      offsets[steps++] = static_cast<std::int32_t>((tap * block.channels.size + channel) * width);
+      for (int64_t step = channel; step < tap_steps; step += block.channels.size) {
+        offsets[steps++] = static_cast<std::int32_t>((tap * tap_steps + step) * width);
+      }
     }
   }
   const int64_t stride = padded_stride(steps);
   micro_.transpose({totals, 0, offsets.data(), steps, outputs.size, rows, stride});
 
   // A block has all taps or one channel, so an output's steps are adjacent in dweight too.
-  const auto [data, type] = args_.dweight;
-  const int64_t filter = outputs.first * problem_.in_channels + block.channels.first;
-  const int64_t bytes = (filter * problem_.kernel_size + block.taps.first) * size_of(type);
+  const Array first = job_.filter(dweight_, outputs.first, block.channels.first, block.taps.first);
   ForwardEpilogue copy{};
-  copy.y = {static_cast<std::byte*>(data) + bytes, 0};
-  copy.y_channel_stride = problem_.in_channels * problem_.kernel_size;
-  micro_.finish_forward({type, 1, steps}, {rows, outputs.size, stride}, copy);
+  copy.y = {const_cast<void*>(first.data), 0};
+  copy.y_channel_stride = job_.weight_stride();
+  micro_.finish_forward({first.type, 1, steps}, {rows, outputs.size, stride}, copy);
 }
 
 void WeightGradient::write_bias() const {
-  for (int64_t channel = 0; channel < problem_.out_channels; ++channel) {
+  const int64_t channels = job_.shape.out_channels;
+  for (int64_t channel = 0; channel < channels; ++channel) {
     double total = 0;
-    for (int64_t share = 0; share < shares_.count(); ++share) {
-      total += bias_sums_[share * problem_.out_channels + channel];
+    for (int64_t part = 0; part < shares_.count() * job_.shape.out_phases(); ++part) {
+      total += bias_sums_[part * channels + channel];
     }
-    write(args_.dbias, channel, total);
+    write(dbias_, channel, total);
   }
 }
 

@@ -1,7 +1,6 @@
 #pragma once
 
-#include "cpu/staging.hpp"
-#include "kernels.hpp"
+#include "cpu/conv_job.hpp"
 #include "plan/workspace.hpp"
 
 namespace atrous::cpu {
@@ -11,7 +10,9 @@ namespace atrous::cpu {
 /// output channels and a tap is only the offset of a scalar.
 class WeightGradient {
  public:
-  WeightGradient(const Microkernels& micro, const Problem& problem, const ConvGradientArgs& args,
+  /// `dy` is the gradient of the job's result. Both targets are optional, and a transposed job can
+  /// have only `dbias`.
+  WeightGradient(const ConvJob& job, const ConvInput& dy, MutableArray dweight, MutableArray dbias,
                  WorkspaceCarver& carver);
 
   void run(const Context& context) const;
@@ -35,10 +36,12 @@ class WeightGradient {
   void write_bias() const;
 
   const Microkernels& micro_;
-  const Problem& problem_;
-  const ConvGradientArgs& args_;
+  const ConvJob& job_;
+  const ConvInput& dy_;
+  MutableArray dweight_;
+  MutableArray dbias_;
+  int64_t outputs_;           // dy's channels.
   const Bf16Kernels* pairs_;  // Null unless bfloat16s are multiplied as they are.
-  ConvInput input_;
   Tiling tiles_;
   Partition output_blocks_;
   Partition tap_blocks_;

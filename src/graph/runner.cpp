@@ -2,9 +2,8 @@
 
 #include <utility>
 
-#include "backends.hpp"
-#include "cpu/forward.hpp"
 #include "graph/passes.hpp"
+#include "graph/weights.hpp"
 
 namespace atrous::graph {
 namespace {
@@ -89,10 +88,8 @@ void Runner::run_alone(const Operation& operation) const {
   if (operation.addend) args.residual = signal(*operation.addend, first);
   args.y = signal({operation.result}, first);
   if (route_ && route_(problem, args, context_)) return;
-  if (const auto source = unmade_.empty() ? std::nullopt : unmade_[*operation.layer]) {
-    return cpu::forward_from_source(problem, args, *source, context_);
-  }
-  selected_kernels(context_).forward(problem, args, context_);
+  const auto unmade = unmade_.empty() ? std::nullopt : unmade_[*operation.layer];
+  kernels_for(unmade, context_)->forward(problem, args, context_);
 }
 
 void Runner::copy_outputs() const {

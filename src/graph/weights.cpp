@@ -1,6 +1,7 @@
 #include "graph/weights.hpp"
 
-#include "cpu/forward.hpp"
+#include "backends.hpp"
+#include "cpu/source_kernels.hpp"
 #include "graph/arena.hpp"
 #include "graph/refuse.hpp"
 
@@ -15,9 +16,17 @@ std::size_t weight_bytes(const Layer& layer, DataType type) {
 }
 std::size_t bias_bytes(const Layer& layer) { return room_for(layer.out_channels, DataType::f32); }
 
-bool is_made(const LayerSource& source, Deriving deriving) {
+bool takes_room(const LayerSource& source, Deriving deriving) {
   return source.derivation &&
-         (deriving == Deriving::always || !cpu::can_read_source(*source.derivation));
+         (deriving != Deriving::unless_cpu_can_read || !cpu::can_read_source(*source.derivation));
+}
+
+/// Copies the derivation's source to its weight's place, as it is.
+pass::Derivation cast_of(const pass::Derivation& derivation) {
+  return {.source = derivation.source,
+          .in_channels = derivation.in_channels * derivation.kernel_size,
+          .out_channels = derivation.out_channels,
+          .weight = derivation.weight};
 }
 
 }  // namespace
@@ -43,7 +52,7 @@ void check_weights(const Program& program, std::span<const LayerWeights> given) 
 std::size_t derived_bytes(const Program& program, DataType type, Deriving deriving) {
   std::size_t bytes = 0;
   for (const Operation& operation : program.operations) {
-    if (!operation.layer || !is_made(program.sources[*operation.layer], deriving)) continue;
+    if (!operation.layer || !takes_room(program.sources[*operation.layer], deriving)) continue;
     const Layer& layer = program.layer_of(operation);
     bytes += weight_bytes(layer, type) + bias_bytes(layer);
   }
@@ -64,22 +73,36 @@ ProgramWeights::ProgramWeights(const Program& program, std::span<const LayerWeig
     weights.bias = given[source.weights].bias;
     if (!source.derivation) continue;
 
-    const bool made = is_made(source, deriving);
-    pass::Derivation& derivation = made ? derivations.emplace_back(*source.derivation)
-                                        : unmade[*operation.layer].emplace(*source.derivation);
+    pass::Derivation derivation = *source.derivation;
     derivation.source = weights.weight;
     derivation.source_bias = weights.bias;
     if (source.norm) derivation.norm = given[*source.norm];
-    if (!made) continue;
-    derivation.weight = {memory, type};
-    memory += weight_bytes(layer, type);
-    if (!source.is_partial && (source.norm || weights.bias.data != nullptr)) {
-      derivation.bias = reinterpret_cast<float*>(memory);
+    if (takes_room(source, deriving)) {
+      derivation.weight = {memory, type};
+      memory += weight_bytes(layer, type);
+      if (!source.is_partial && (source.norm || weights.bias.data != nullptr)) {
+        derivation.bias = reinterpret_cast<float*>(memory);
+      }
+      memory += bias_bytes(layer);
     }
-    memory += bias_bytes(layer);
-    weights.weight = derivation.weight;
-    weights.bias = {derivation.bias, DataType::f32};
+    if (deriving == Deriving::always || !cpu::can_read_source(derivation)) {
+      derivations.push_back(derivation);
+      weights.weight = derivation.weight;
+      weights.bias = {derivation.bias, DataType::f32};
+      continue;
+    }
+    if (deriving == Deriving::cast_if_cpu_can_read) {
+      derivations.push_back(cast_of(derivation));
+      derivation.source = derivation.weight;
+    }
+    unmade[*operation.layer] = derivation;
   }
+}
+
+std::shared_ptr<const Kernels> kernels_for(const std::optional<pass::Derivation>& unmade,
+                                           const Context& context) {
+  if (unmade) return cpu::source_kernels(selected_backend(context), *unmade);
+  return {std::shared_ptr<void>(), &selected_kernels(context)};
 }
 
 }  // namespace atrous::graph

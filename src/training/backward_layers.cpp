@@ -12,14 +12,17 @@ using graph::Pass;
 void run_conv_gradients(Backward& backward, const Operation& operation, const Problem& problem,
                         ConvGradientArgs args) {
   Run& run = backward.run;
+  const int layer = operation.layer.value_or(0);
+  const auto kernels = graph::kernels_for(run.weights.unmade[layer], run.context);
   const auto launch = [&] {
-    run.launch(run.kernels.conv_gradients_workspace_bytes(problem, args, run.context),
-               [&](const Context& context) { run.kernels.conv_gradients(problem, args, context); });
+    run.launch(kernels->conv_gradients_workspace_bytes(problem, args, run.context),
+               [&](const Context& context) { kernels->conv_gradients(problem, args, context); });
   };
-  const graph::LayerSource& source = run.program.sources[operation.layer.value_or(0)];
+  const graph::LayerSource& source = run.program.sources[layer];
   if (source.is_partial) args.dbias = {};
   const pass::Derivation derivation = source.derivation.value_or(pass::Derivation{});
-  const bool is_rearranged = derivation.is_transposed || derivation.period > 1;
+  const bool is_rearranged =
+      !run.weights.unmade[layer] && (derivation.is_transposed || derivation.period > 1);
   if (!is_rearranged || (!is_present(args.dweight) && !is_present(args.dbias))) return launch();
 
   const int64_t weights = problem.out_channels * problem.in_channels * problem.kernel_size;

@@ -57,8 +57,10 @@ void run_layer(Run& run, const Operation& operation) {
   const LayerSigns signs{run.note<std::uint8_t>(notes.mid_signs),
                          run.note<std::uint8_t>(notes.post_signs),
                          laid_out(run.note<void>(notes.mid_input), output_extent(problem))};
-  run.launch(run.kernels.forward_workspace_bytes(problem, run.context),
-             [&](const Context& context) { forward_with_signs(problem, args, signs, context); });
+  const auto kernels = graph::kernels_for(run.weights.unmade[layer], run.context);
+  run.launch(kernels->forward_workspace_bytes(problem, run.context), [&](const Context& context) {
+    forward_with_signs(*kernels, problem, args, signs, context);
+  });
 }
 
 /// Works out the table of a norm whose statistics serve whole channels.

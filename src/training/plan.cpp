@@ -5,7 +5,6 @@
 
 #include "graph/arena.hpp"
 #include "graph/refuse.hpp"
-#include "graph/weights.hpp"
 #include "training/dropout.hpp"
 
 namespace atrous::training {
@@ -241,6 +240,12 @@ void house_inputs_and_outputs(Plan& plan) {
   }
 }
 
+graph::Deriving deriving_for(const TrainingGoals& goals, Device device) {
+  using enum graph::Deriving;
+  if (device != Device::cpu) return always;
+  return goals.copies_weights ? cast_if_cpu_can_read : unless_cpu_can_read;
+}
+
 }  // namespace
 
 Plan::Plan(std::shared_ptr<const Program> shared_program, NetworkShape network_shape,
@@ -249,10 +254,11 @@ Plan::Plan(std::shared_ptr<const Program> shared_program, NetworkShape network_s
       shape(std::move(network_shape)),
       goals(std::move(training_goals)),
       backend(selected_backend(context)),
+      deriving(deriving_for(goals, context.device)),
       ranges(*program, shape.lengths, whole_share),
       storage(program->channels.size()),
       notes(storage.size()),
-      saved_bytes{graph::derived_bytes(*program, shape.type)} {
+      saved_bytes{graph::derived_bytes(*program, shape.type, deriving)} {
   check(*this);
   check_rescaling(*this);
   house_inputs_and_outputs(*this);

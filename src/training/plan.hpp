@@ -3,6 +3,7 @@
 
 #include "atrous/training.hpp"
 #include "graph/ranges.hpp"
+#include "graph/weights.hpp"
 #include "training/jobs/segment.hpp"
 #include "training/program.hpp"
 
@@ -50,6 +51,7 @@ struct Plan {
   NetworkShape shape;
   TrainingGoals goals;
   Backend backend;
+  graph::Deriving deriving;
   graph::Ranges ranges;
   std::vector<Storage> storage;  ///< Of each tensor.
   std::vector<Notes> notes;      ///< Of the operation that gives each tensor.

@@ -21,7 +21,7 @@ Run::Run(const Plan& own_plan, const TrainingArgs& own_args, const Context& own_
       program(*plan.program),
       args(own_args),
       context(own_context),
-      weights(program, args.network.weights, plan.shape.type, note<std::byte>(0)),
+      weights(program, args.network.weights, plan.shape.type, note<std::byte>(0), plan.deriving),
       kernels(selected_kernels(context)),
       passes(pass_kernels(plan.backend)),
       jobs(job_runner(plan.backend)),

@@ -9,7 +9,7 @@
 
 namespace atrous::training {
 
-void forward_with_signs(Problem problem, ForwardArgs args, LayerSigns signs,
+void forward_with_signs(const Kernels& kernels, Problem problem, ForwardArgs args, LayerSigns signs,
                         const Context& context) {
   Rectify rectify{.extent = output_extent(problem), .x = args.y};
   const bool hides_mid = args.residual.data != nullptr || !problem.post.is_identity();
@@ -28,7 +28,7 @@ void forward_with_signs(Problem problem, ForwardArgs args, LayerSigns signs,
     rectify.post_slope = (signs.mid != nullptr ? problem.mid : problem.post).slope;
     rectify.post_signs = signs.mid != nullptr ? signs.mid : signs.post;
   }
-  selected_kernels(context).forward(problem, args, context);
+  kernels.forward(problem, args, context);
   if (stops_early || signs.mid != nullptr || signs.post != nullptr) {
     job_runner(selected_backend(context)).run(rectify, context);
   }
@@ -48,7 +48,8 @@ void forward(const Problem& problem, const ForwardArgs& args, void* mid_signs,
   if (mid_signs == nullptr || mid_signs_bytes(problem) == 0) return forward(problem, args, context);
   validate(problem, args);
   validate_workspace(context, forward_workspace_bytes(problem, context));
-  training::forward_with_signs(problem, args, {static_cast<std::uint8_t*>(mid_signs)}, context);
+  training::forward_with_signs(selected_kernels(context), problem, args,
+                               {static_cast<std::uint8_t*>(mid_signs)}, context);
 }
 
 }  // namespace atrous

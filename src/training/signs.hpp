@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "atrous/atrous.hpp"
+#include "kernels.hpp"
 #include "training/jobs/segment.hpp"
 
 namespace atrous::training {
@@ -20,7 +20,7 @@ constexpr Extent output_extent(const Problem& problem) {
 }
 
 /// The arguments are already validated, and the batch is not empty.
-void forward_with_signs(Problem problem, ForwardArgs args, LayerSigns signs,
+void forward_with_signs(const Kernels& kernels, Problem problem, ForwardArgs args, LayerSigns signs,
                         const Context& context);
 
 }  // namespace atrous::training

@@ -1,5 +1,5 @@
-// The CPU's forward pass on a derivation's source, against the oracle on what it derives.
-#include "cpu/forward.hpp"
+// The CPU's kernels on a derivation's source, against the oracle on what it derives.
+#include "cpu/source_kernels.hpp"
 #include "reference/passes.hpp"
 #include "support/block.hpp"
 
@@ -48,7 +48,8 @@ TEST_P(OnEveryBackend, PhasesAndFoldedNormsNeedNoDerivedWeights) {
     if (random.coin()) source.norm.gamma = source.norm.beta = block.bias.array();
 
     const Workspace workspace(context(), forward_workspace_bytes(problem, context()));
-    cpu::forward_from_source(problem, block.forward_args(), source, workspace.context());
+    cpu::source_kernels(GetParam(), source)
+        ->forward(problem, block.forward_args(), workspace.context());
     reference::Inputs inputs = block.inputs();
     const reference::Derived derived = reference::derive(source);
     inputs.weight = derived.weight;
@@ -56,6 +57,55 @@ TEST_P(OnEveryBackend, PhasesAndFoldedNormsNeedNoDerivedWeights) {
     EXPECT_TRUE(
         is_close(block.y.values(), reference::forward(problem, inputs).y, tolerance(problem.type)));
     EXPECT_TRUE(block.y.gaps_untouched());
+  }
+}
+
+TEST_P(OnEveryBackend, GradientsGoStraightToTheSource) {
+  for (std::uint64_t seed = 0; seed < 120 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    Random random(seed);
+    pass::Derivation source = random_derivation(random);
+    Problem problem = random_problem(random, source);
+    problem.mid = {};
+    problem.pad_left += random.between(0, 3);
+    problem.pad_right += random.between(0, 3);
+    if (random.coin() && source.in_channels < 10) problem.length += 600;  // For several shares.
+    if (problem.norm != Norm::none) problem.pre = {};  // Rounding might flip a ReLU.
+    Block block(problem, seed, true);
+    block.dbias = Tensor(DataType::f32, source.out_channels);
+    source.source = block.weight.array();
+    reference::Inputs inputs = block.inputs();
+    inputs.weight = reference::derive(source).weight;
+    const reference::Gradients expected = reference::backward(
+        problem, inputs, reference::forward(problem, inputs), block.dy.values());
+    Values dbias(source.out_channels);
+    for (std::size_t i = 0; i < expected.dbias.size(); ++i)
+      dbias[i % dbias.size()] += expected.dbias[i];
+
+    block.run_forward(context());  // For the norm's table.
+    const ConvGradientArgs args{
+        .dy = block.dy.signal(),
+        .x = block.x.signal(),
+        .saved_norm = problem.norm == Norm::none ? nullptr : block.saved_norm.data(),
+        .dx = block.dx.signal(),
+        .dweight = block.dweight.array(),
+        .dbias = block.dbias.array(),
+        .dgamma = block.dgamma.array()};
+    const auto kernels = cpu::source_kernels(GetParam(), source);
+    const Workspace workspace(context(),
+                              kernels->conv_gradients_workspace_bytes(problem, args, context()));
+    kernels->conv_gradients(problem, args, workspace.context());
+
+    const auto expect = [&](const Tensor& holder, const Values& actual, const Values& wanted) {
+      const double allowed = std::max(tolerance(problem.type), tolerance(holder.type()));
+      EXPECT_TRUE(is_close(actual, wanted, allowed, 1 + std::sqrt(problem.length) / 4));
+      EXPECT_TRUE(holder.gaps_untouched());
+    };
+    source.source = block.dweight.array();
+    expect(block.dweight, reference::derive(source).weight, expected.dweight);
+    expect(block.dx, block.dx.values(), expected.dx);
+    expect(block.dbias, block.dbias.values(), dbias);
+    if (block.dgamma.present()) expect(block.dgamma, block.dgamma.values(), expected.dgamma);
   }
 }
 

@@ -20,8 +20,8 @@ constexpr int64_t length = 1051;
 
 Block spectral_block(const Problem& problem, bool irregular = false) {
   for (const Backend backend : available_backends(Device::cpu)) {
-    const auto convolution =
-        cpu::Convolution::forward(*cpu::find_microkernels(backend), problem, {}, nullptr);
+    const auto convolution = cpu::Convolution(cpu::forward_job(
+        *cpu::find_microkernels(backend), problem, cpu::plain_source(problem), {}, nullptr));
     EXPECT_TRUE(std::holds_alternative<cpu::SpectralForm>(convolution.form())) << name_of(backend);
   }
   return Block(problem, 0, irregular);

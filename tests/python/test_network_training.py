@@ -201,7 +201,8 @@ def test_a_changed_weight_is_refused_unless_autocast_copied_it(device):
     before = gradients_of(casts[0], leaves, [torch.ones_like(y)], retain_graph=True)
     assert relative_error(before, torch.autograd.grad(y.sum(), leaves, retain_graph=True)) < 0.05
     with torch.no_grad():
-        model.parameters[0].mul_(2)
+        for weight in model.parameters:
+            weight.mul_(2 if weight.dim() == 3 else 1)
     assert_close(gradients_of(casts[1], leaves, [torch.ones_like(y)]), before, rtol=0, atol=0)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.sum().backward()
