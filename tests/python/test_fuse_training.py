@@ -178,3 +178,27 @@ def test_an_unused_head_lets_its_input_be_overwritten(device, no_tf32):
     y, side = fused(x)
     assert count_networks(side) == 1
     assert_near(gradients_of(fused.stem, y), gradients_of(stock.stem, stock(x)[0]))
+
+
+RESAMPLERS = {
+    "strided": lambda: nn.Conv1d(6, 8, 6, stride=3, padding=2),
+    "uneven phases": lambda: nn.Conv1d(6, 2, 5, stride=2),
+    "transposed": lambda: nn.ConvTranspose1d(6, 5, 8, stride=4, padding=2),
+}
+
+
+@pytest.mark.parametrize("name", RESAMPLERS)
+@pytest.mark.parametrize("autocast", [False, True])
+def test_a_lone_resampling_layer_trains_as_a_network_on_the_cpu(name, autocast):
+    stock, x = nn.Sequential(RESAMPLERS[name](), nn.GELU()), torch.randn(2, 6, 90).requires_grad_()
+    results = []
+    for model in atrous.fuse(copy.deepcopy(stock)), stock:
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            y = model(x)
+        assert count_networks(y) == (model is not stock)
+        if autocast:  # The backward pass reads a cast.
+            nn.init.zeros_(model[0].weight)
+        found = torch.autograd.grad(y.float().square().sum(), [x, *model.parameters()])
+        results.append([y, *found])
+    for ours, expected in zip(*results, strict=True):
+        assert_near(ours, expected, 0.02 if autocast else 1e-5)

@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 from atrous import _backends
 from atrous._backends import KERNEL_TYPES, STOCK, tensor_reason
 from atrous._block import autocast_type
+from atrous._fuse import slower
 from atrous._fuse.graph import Node, Obstacle
 from atrous._fuse.matching import later_writers, may_change
 from atrous._fuse.plans import NetworkCall, Plan, as_input, finish, shapes_of
@@ -79,7 +80,8 @@ class NetworkStep:
             return None
         needs_gradient = is_grad_enabled() and _any_requires_grad(*signals, *values)
         trains = needs_gradient or batch_norms or self._stretch.has_dropout
-        if trains and self._stretch.is_one_layer:  # A block, or PyTorch, takes less of the host.
+        lone = self._stretch.lone_layer
+        if trains and lone and not slower.trains_alone(signals[0], lone.options.get("geometry")):
             return None
         if trains and not (may_train() and _statistics_are_constants(values[len(parameters) :])):
             return None

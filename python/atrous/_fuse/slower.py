@@ -55,6 +55,11 @@ def of_a_lone_convolution(
     return _WIDE_STRIDE if is_slower else None
 
 
+def trains_alone(x: Tensor, geometry: Geometry | None) -> bool:
+    """Whether a network of one layer pays. A block, or PyTorch, takes less of the host."""
+    return x.is_cpu and geometry is not None and not geometry.fits_a_block
+
+
 def of_a_linear_layer(
     dtype: torch.dtype, device: torch.device, weights: int, trains: bool, may_use_tf32: bool
 ) -> Obstacle | None:

@@ -42,9 +42,8 @@ class Stretch:
                 self.passed.append(weight.call.options["g"])
         self.sizes = [node for node in options if node.kind is Kind.SIZE]
         self.norms = [operation.norm for operation in operations if operation.norm is not None]
-        self.is_one_layer = (
-            sum(operation.name in ("conv", "linear") for operation in operations) == 1
-        )
+        layers = [operation for operation in operations if operation.name in ("conv", "linear")]
+        self.lone_layer = layers[0] if len(layers) == 1 else None
         self.has_dropout = any(operation.name == "dropout" for operation in operations)
         self.has_linear_layers = any(operation.name == "linear" for operation in operations)
 
