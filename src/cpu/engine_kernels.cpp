@@ -15,6 +15,13 @@ Void* element(BasicSignal<Void> signal, DataType type, int64_t sample, int64_t c
   return Tile{{sample, 1}, {position, 1}}.of(signal, type, channel).data;
 }
 
+void repeat(const void* value, DataType type, int64_t count, void* target) {
+  const auto as = [&]<class T>(T /*type*/) {
+    std::fill_n(static_cast<T*>(target), count, *static_cast<const T*>(value));
+  };
+  type == DataType::f32 ? as(float{}) : as(std::uint16_t{});
+}
+
 void overlay_row(const Overlay& job, const Overlay::Row& row, int64_t channel) {
   const int64_t size = size_of(job.type);
   const Range all{row.target_first, job.target_length};
@@ -23,19 +30,27 @@ void overlay_row(const Overlay& job, const Overlay::Row& row, int64_t channel) {
   const auto target = [&](int64_t position) {
     return element(job.target, job.type, row.target_sample, channel, position - all.first);
   };
-  const auto fill = [&](int64_t first, int64_t end) {
-    if (first < end) std::memset(target(first), job.filler(), (end - first) * size);
+  // No output depends on a halo beyond the reference, and zeros would rule out the spectral form.
+  const bool repeats_ends = job.kind == Overlay::Kind::halo && known.size > 0;
+  const auto fill = [&](int64_t first, int64_t end, int64_t nearest) {
+    if (first >= end) return;
+    if (repeats_ends) {
+      repeat(element(job.reference, job.type, 0, channel, nearest - job.reference_first), job.type,
+             end - first, target(first));
+    } else {
+      std::memset(target(first), job.filler(), (end - first) * size);
+    }
   };
   const auto copy = [&](int64_t first, int64_t end, Signal from, int64_t sample, int64_t origin) {
     if (first >= end || from.data == nullptr) return;
     std::memcpy(target(first), element(from, job.type, sample, channel, first - origin),
                 (end - first) * size);
   };
-  fill(all.first, known.first);
+  fill(all.first, known.first, known.first);
   copy(known.first, patch.first, job.reference, 0, job.reference_first);
   copy(patch.first, patch.end(), job.patch, row.patch_sample, row.patch_first);
   copy(patch.end(), known.end(), job.reference, 0, job.reference_first);
-  fill(known.end(), all.end());
+  fill(known.end(), all.end(), known.end() - 1);
 }
 
 class CpuEngineKernels final : public EngineKernels {

@@ -12,10 +12,16 @@ struct Costs {
   double product;
   double element;  // To write one.
   double operation;
-  double weight;  // For each call of a layer.
+  double weight;      // For each call of a layer.
+  int64_t most_taps;  // In the spectral form, a longer filter costs a position no more.
 };
-constexpr Costs cpu_costs{.product = 0.02, .element = 0.3, .operation = 1000, .weight = 0.5};
-constexpr Costs gpu_costs{.product = 5e-6, .element = 2e-3, .operation = 10000, .weight = 0};
+constexpr Costs cpu_costs{
+    .product = 0.01, .element = 0.3, .operation = 3000, .weight = 0.15, .most_taps = 6};
+constexpr Costs gpu_costs{.product = 5e-6,
+                          .element = 2e-3,
+                          .operation = 10000,
+                          .weight = 0,
+                          .most_taps = graph::max_length};
 
 /// A larger batch must save this share of each change's time, as it takes more memory.
 constexpr double least_gain = 0.01;
@@ -37,14 +43,15 @@ Coverer::Coverer(const Geometry& geometry, Lengths lengths, int64_t window, Devi
   element_cost_ = costs.element;
   const graph::Program& program = *geometry.program;
   for (const graph::Operation& operation : program.operations) {
-    double weights = 0;
+    double filters = 0;
+    int64_t taps = 0;
     if (operation.layer) {
       const Layer& layer = program.layer_of(operation);
-      weights = real(round_up(layer.in_channels, 16) * round_up(layer.out_channels, 16)) *
-                real(layer.kernel_size);
+      filters = real(round_up(layer.in_channels, 16) * round_up(layer.out_channels, 16));
+      taps = layer.kernel_size;
     }
-    position_costs_.push_back(weights * costs.product);
-    batch_cost_ += costs.operation + weights * costs.weight;
+    position_costs_.push_back(filters * real(std::min(taps, costs.most_taps)) * costs.product);
+    batch_cost_ += costs.operation + filters * real(taps) * costs.weight;
   }
 }
 
