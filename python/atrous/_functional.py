@@ -37,12 +37,12 @@ def _leaky_relu(name: str, value: Any) -> Activation:
     return Activation(LEAKY_RELU, slope)
 
 
-def _left_and_right(padding: Any, weight: Tensor, dilation: int) -> tuple[int, int]:
+def _left_and_right(padding: Any, taps: int, dilation: int) -> tuple[int, int]:
     if isinstance(padding, str):
         if padding == "same":
-            return same_padding(weight.shape[-1], dilation)
+            return same_padding(taps, dilation)
         if padding == "causal":
-            return (weight.shape[-1] - 1) * dilation, 0
+            return (taps - 1) * dilation, 0
         if padding == "valid":
             return 0, 0
         raise ValueError(f'padding must be "same", "valid" or "causal", but is {padding!r}')
@@ -50,6 +50,21 @@ def _left_and_right(padding: Any, weight: Tensor, dilation: int) -> tuple[int, i
     if len(sides) not in (1, 2):
         raise ValueError(f"padding must be an integer or (left, right), but is {padding!r}")
     return whole_number("padding", sides[0], 0), whole_number("padding", sides[-1], 0)
+
+
+def describe_layer(
+    taps: int, dilation: Any, padding: Any, pre_slope: Any, mid_slope: Any, post_slope: Any
+) -> Layer:
+    """Checks the options of `conv_block`."""
+    step = dilation[0] if isinstance(dilation, tuple) and len(dilation) == 1 else dilation
+    spacing: int = whole_number("dilation", step, 1)
+    return Layer(
+        spacing,
+        *_left_and_right(padding, taps, spacing),
+        _leaky_relu("pre_slope", pre_slope),
+        _leaky_relu("mid_slope", mid_slope),
+        _leaky_relu("post_slope", post_slope),
+    )
 
 
 def conv_block(
@@ -83,15 +98,8 @@ def conv_block(
     """
     if not isinstance(weight, Tensor):
         raise TypeError(f"weight must be a tensor, but is a {type(weight).__name__}")
-    step = dilation[0] if isinstance(dilation, tuple) and len(dilation) == 1 else dilation
-    spacing: int = whole_number("dilation", step, 1)
-    layer = Layer(
-        spacing,
-        *_left_and_right(padding, weight, spacing),
-        _leaky_relu("pre_slope", pre_slope),
-        _leaky_relu("mid_slope", mid_slope),
-        _leaky_relu("post_slope", post_slope),
-    )
+    taps = weight.shape[-1] if weight.dim() else 1  # A weight of another rank is refused later.
+    layer = describe_layer(taps, dilation, padding, pre_slope, mid_slope, post_slope)
     if not isinstance(x, Tensor):
         raise TypeError(f"x must be a tensor, but is a {type(x).__name__}")
     if norm is not None and not isinstance(norm, NORM_TYPES):

@@ -143,8 +143,9 @@ def _predict(module: nn.Module, path: str, findings: _Findings) -> None:
             for site in program.sites:
                 reason = None if site.steps else site.notes[0].reason
                 findings.add(_join(path, site.module), site, 0, reason)
+            followed = {site.module for site in program.sites}
             for name, child in module.named_modules():
-                if isinstance(child, DilatedResidualBlock):
+                if isinstance(child, DilatedResidualBlock) and _join(name, "conv") not in followed:
                     _predict(child, _join(path, name), findings)
             return
         findings.add(path, Site(0, "", notes=(program.obstacle,)), None, program.obstacle.reason)

@@ -12,7 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 from atrous._functional import conv_block
-from atrous._fuse.capture import builtins, layers
+from atrous._fuse.capture import builtins, layers, own_layers
 from atrous._fuse.capture.attributes import is_modules_own, registered, special_method
 from atrous._fuse.capture.bytecode import Frame
 from atrous._fuse.capture.classify import PARAMETERS, returns_tensors
@@ -121,11 +121,14 @@ def _is_functional(function: FunctionType) -> bool:
     return is_in_home and not name.startswith(("_", "is_", "assert_", "broadcast_shapes"))
 
 
-def _record_conv_block(machine: Machine, args: Args, kwargs: Kwargs) -> Symbol:
+def _record_conv_block(machine: Machine, args: Args, kwargs: Kwargs) -> Any:
     recorder, norm = machine.recorder, kwargs.get("norm")
-    encoded = {key: recorder.encode(value) for key, value in kwargs.items() if key != "norm"}
     if norm is not None:
         layers.require_stock(machine, norm)
+    if (result := own_layers.follow_conv_block(machine, args, kwargs)) is not None:
+        return result
+    encoded = {key: recorder.encode(value) for key, value in kwargs.items() if key != "norm"}
+    if norm is not None:
         encoded["norm"] = Node(machine.reader.variable(norm), Kind.INPUT)
     args = recorder.encode(args)
     return recorder.record(Kind.OTHER, conv_block, args, True, kwargs=encoded, has_buffers=True)

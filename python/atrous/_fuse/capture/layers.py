@@ -11,6 +11,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 from atrous._fuse.capture.attributes import attribute, is_modules_own
 from atrous._fuse.capture.axes import RECURRENT, RESIZES
 from atrous._fuse.capture.machine import TORCH_FOLDER, Args, Kwargs, Machine
+from atrous._fuse.capture.own_layers import follow_block
 from atrous._fuse.capture.values import Bound, Stop, is_constant
 from atrous._fuse.graph import Kind, Node
 from atrous._interception import REAL_TYPES, has_global_hooks, has_own_call, is_defined_in
@@ -167,6 +168,9 @@ def _record_layer(
     is_norm = is_norm and not reader.has(reader.state(module), "_check_input_dim")
     if not is_norm:
         _require_stock_children(machine, module)
+    is_ours = isinstance(module, DilatedResidualBlock) and not has_hooks
+    if is_ours and (result := follow_block(machine, module, args, kwargs)) is not None:
+        return result
     shape = _SHAPES.get(type(module)) if args else None
     is_pure = shape is RESIZES and not has_hooks
     return recorder.record(

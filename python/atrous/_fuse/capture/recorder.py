@@ -224,6 +224,20 @@ class Recorder:
         rank = None if tensor.kind is Kind.INPUT else self._shapes.rank(tensor)
         return self.record(Kind.SIZE, "dim", (tensor,)) if rank is None else rank
 
+    def known_rank(self, tensor: Symbol) -> int | None:
+        return self._shapes.rank(self.encode(tensor))
+
+    def fixed_size(self, parameter: Symbol, axis: int) -> int | None:
+        """None unless later calls must share it."""
+        size = self.sizes.fix_if_state(self._shapes.size(self.encode(parameter), axis))
+        return size if isinstance(size, int) else None
+
+    def has_result_shape(self, tensor: Symbol, x: Symbol, channels: int, growth: int) -> bool:
+        """Whether it is sure to have the shape of a convolution of `x`. Both have three axes."""
+        own, source, size = self.encode(tensor), self.encode(x), self._shapes.size
+        wanted = size(source, 0), channels, self.sizes.add(size(source, 2), growth)
+        return all(self.sizes.holds(operator.eq, size(own, i), n) for i, n in enumerate(wanted))
+
     def length_of_shape(self, shape: Symbol) -> int | None:
         """None unless it is a shape, of a tensor whose rank is known."""
         return self._shapes.rank(shape.node.source) if _is_shape(shape.node) else None
