@@ -77,11 +77,9 @@ void Frozen::run(const Engine::Shape& shape, Signal x, MutableSignal y,
   }
   const auto packed = packed_for(*plan, context);
   const auto memory = allocate(plan->arena_bytes + plan->scratch_bytes);
-  const graph::Runner whole =
-      runner(*plan, {&x, 1}, {&y, 1},
-             {memory.get(), packed.get(), memory.get() + plan->arena_bytes}, context);
-  whole.run();
-  whole.copy_outputs();
+  runner(*plan, {&x, 1}, {&y, 1}, {memory.get(), packed.get(), memory.get() + plan->arena_bytes},
+         context)
+      .run_all();
 }
 
 graph::Plan Frozen::plan_part(std::shared_ptr<const graph::Program> part,

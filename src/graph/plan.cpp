@@ -5,6 +5,7 @@
 
 #include "backends.hpp"
 #include "graph/arena.hpp"
+#include "graph/by_sample.hpp"
 #include "graph/chain.hpp"
 #include "graph/passes.hpp"
 #include "graph/refuse.hpp"
@@ -20,10 +21,6 @@ using Home = Storage::Home;
 constexpr int64_t row_alignment = 64;
 /// Far more than any memory, and far from overflow.
 constexpr double max_workspace_bytes = 0x1p56;
-
-std::span<const Operation> operations_of(const Plan& plan, const Launch& launch) {
-  return std::span(plan.program->operations).subspan(launch.first, launch.count);
-}
 
 void check_size(const Plan& plan) {
   const int64_t batch = plan.shape.batch;
@@ -78,7 +75,7 @@ void list_launches(Plan& plan, const Context& context) {
     const auto is_idle = [&](const Operation& operation) {
       return plan.ranges.needed(operation.result).is_empty();
     };
-    if (std::ranges::all_of(operations_of(plan, {segment.first, segment.count}), is_idle)) {
+    if (std::ranges::all_of(plan.operations_of({segment.first, segment.count}), is_idle)) {
       for (int i = 0; i < segment.count; ++i) plan.launches.push_back({segment.first + i});
       continue;
     }
@@ -98,7 +95,7 @@ std::vector<bool> find_interleaved(const Plan& plan) {
   std::vector<bool> is_interleaved(plan.storage.size(), true);
   for (const Launch& launch : plan.launches) {
     if (launch.chain || launch.is_owners) continue;
-    for (const Operation& operation : operations_of(plan, launch)) {
+    for (const Operation& operation : plan.operations_of(launch)) {
       operation.for_each_operand([&](View view) { is_interleaved[view.tensor] = false; });
       is_interleaved[operation.result] = false;
     }
@@ -150,7 +147,7 @@ Storage place_moments(const Plan& plan, const Operation& operation, Arena& arena
 /// A launch's second half still reads while the next one's first half writes.
 void release_operands(const Plan& plan, const Launch& launch, Arena& arena) {
   arena.settle();
-  for (const Operation& operation : operations_of(plan, launch)) {
+  for (const Operation& operation : plan.operations_of(launch)) {
     operation.for_each_operand([&](View view) {
       const Storage& storage = plan.storage[view.tensor];
       const bool is_over = plan.program->last_readers[view.tensor] < launch.first + launch.count;
@@ -166,7 +163,7 @@ void place_intermediates(Plan& plan, std::span<const int> exposed) {
   for (const int tensor : exposed) is_interleaved[tensor] = false;
   Arena arena;
   for (const Launch& launch : plan.launches) {
-    const std::span<const Operation> operations = operations_of(plan, launch);
+    const std::span<const Operation> operations = plan.operations_of(launch);
     for (int i = 0; i < launch.count; ++i) {
       const int result = operations[i].result;
       const bool is_stored =
@@ -196,6 +193,9 @@ Plan::Plan(std::shared_ptr<const Program> shared_program, const NetworkShape& ne
   lay_out(context);
   const Deriving deriving = deriving_on(context.device, chain_kernels != nullptr);
   if (shape.batch > 0) derived_bytes = graph::derived_bytes(*program, shape.type, deriving);
+  if (context.device != Device::cpu || chain_kernels != nullptr || wide_kernels != nullptr) return;
+  of_one_sample = plan_one_sample(*this, context);
+  if (of_one_sample) arena_bytes = scratch_bytes = 0;
 }
 
 Plan::Plan(std::shared_ptr<const Program> shared_program, NetworkShape network_shape,

@@ -48,6 +48,9 @@ struct Plan {
   [[nodiscard]] std::size_t scratch_bytes_of(const Operation& operation,
                                              const Context& context) const;
 
+  [[nodiscard]] std::span<const Operation> operations_of(const Launch& launch) const {
+    return std::span(program->operations).subspan(launch.first, launch.count);
+  }
   [[nodiscard]] std::size_t workspace_bytes() const {
     return arena_bytes + derived_bytes + packed_bytes + scratch_bytes;
   }
@@ -75,6 +78,8 @@ struct Plan {
   std::vector<int> owners_operations;
   std::vector<Launch> launches;
   std::vector<Storage> storage;  ///< Of each tensor.
+  /// See by_sample.hpp. With it, the workspace holds neither an arena nor scratch memory.
+  std::unique_ptr<const Plan> of_one_sample;
 
   // The workspace holds the arena, the derived weights, the packed weights, and the
   // kernels' own workspace.

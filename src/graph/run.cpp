@@ -62,8 +62,7 @@ void run(const Plan& plan, const NetworkArgs& args, const Context& context) {
                       context, {}, weights.unmade);
   if (!weights.derivations.empty()) pass_kernels(plan.backend).derive(weights.derivations, context);
   runner.pack();
-  runner.run();
-  runner.copy_outputs();
+  runner.run_all();
 }
 
 }  // namespace atrous::graph

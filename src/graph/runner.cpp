@@ -2,6 +2,8 @@
 
 #include <utility>
 
+#include "cpu/parallel.hpp"
+#include "cpu/scratch.hpp"
 #include "graph/passes.hpp"
 #include "graph/weights.hpp"
 
@@ -19,6 +21,14 @@ ForwardArgs forward_args(const LayerWeights& weights) {
           .beta = weights.beta,
           .running_mean = read_only(weights.running_mean),
           .running_var = read_only(weights.running_var)};
+}
+
+template <class Void>
+std::vector<BasicSignal<Void>> of_sample(std::span<const BasicSignal<Void>> signals, int64_t sample,
+                                         DataType type) {
+  std::vector<BasicSignal<Void>> moved(signals.begin(), signals.end());
+  for (auto& signal : moved) signal.data = cpu::Tile{{sample, 1}, {}}.of(signal, type, 0).data;
+  return moved;
 }
 
 }  // namespace
@@ -92,10 +102,25 @@ void Runner::run_alone(const Operation& operation) const {
   kernels_for(unmade, context_)->forward(problem, args, context_);
 }
 
-void Runner::copy_outputs() const {
+void Runner::run_all() const {
+  if (const Plan* const one = plan_.of_one_sample.get()) {
+    return cpu::run_tasks(context_, plan_.shape.batch, static_cast<int64_t>(one->arena_bytes),
+                          [&](int64_t sample) { run_sample(*one, sample); });
+  }
+  run();
   for (std::size_t i = 0; i < program_.outputs.size(); ++i) {
     if (plan_.is_copied(i)) copy_output(plan_, i, args_, memory_.arena, context_);
   }
+}
+
+void Runner::run_sample(const Plan& one, int64_t sample) const {
+  const auto inputs = of_sample(args_.inputs, sample, one.shape.type);
+  const auto outputs = of_sample(args_.outputs, sample, one.shape.type);
+  const auto floats = ceil_div(one.arena_bytes + one.scratch_bytes, sizeof(float));
+  auto* const arena = reinterpret_cast<std::byte*>(
+      cpu::thread_scratch(static_cast<int64_t>(floats), cpu::ScratchUser::sample));
+  const Memory memory{.arena = arena, .scratch = arena + one.arena_bytes};
+  Runner(one, {inputs, args_.weights, outputs}, of_layers_, memory, {}, route_, unmade_).run_all();
 }
 
 chain::Job Runner::job_of(const Launch& launch, const std::byte* packed) const {

@@ -32,9 +32,10 @@ class Runner {
 
   /// Writes the packed weights of the chains and the wide layers.
   void pack() const;
+  /// A whole call, outputs included.
+  void run_all() const;
   void run(const AfterLaunch& after = {}) const;
   void run_alone(const Operation& operation) const;
-  void copy_outputs() const;
 
   [[nodiscard]] MutableSignal signal(View view, int64_t first) const {
     return plan_.signal(view, first, args_, memory_.arena);
@@ -42,6 +43,7 @@ class Runner {
 
  private:
   [[nodiscard]] chain::Job job_of(const Launch& launch, const std::byte* packed) const;
+  void run_sample(const Plan& one, int64_t sample) const;
   void run_halves(chain::Job job, bool follows_half) const;
 
   const Plan& plan_;

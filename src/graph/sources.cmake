@@ -1,5 +1,6 @@
 # Adds networks to the `atrous` target, and their kernels to each back end that it has.
 target_sources(atrous PRIVATE
+  src/graph/by_sample.cpp
   src/graph/chain.cpp
   src/graph/chain_launch.cpp
   src/graph/chain_option.cpp

@@ -23,8 +23,7 @@ class Assembler {
       : plan_(plan), launch_(launch), wide_(wide), job_(job) {}
 
   void assemble() {
-    const auto operations =
-        std::span(plan_.program->operations).subspan(launch_.first, launch_.count);
+    const auto operations = plan_.operations_of(launch_);
     const std::vector<int> recalls = find_recalls(operations);
     std::vector<int64_t> origins{0};  // Of each result, among the first one's positions.
     for (int i = 0; i < launch_.count; ++i) {

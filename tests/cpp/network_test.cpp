@@ -61,6 +61,21 @@ TEST_P(OnEveryBackend, ASampleGivesTheSameBitsAnywhereInANetworksBatch) {
   }
 }
 
+TEST(Network, ALargeBatchRunsSampleBySample) {
+  // Two inputs, a derived weight, and an output that is a copy.
+  const Layer halving{.in_channels = 2, .out_channels = 2, .kernel_size = 4, .stride = 2};
+  const Graph graph{{Graph::Input{2}, Graph::Input{1}, Graph::Product{0, 1},
+                     Graph::Conv{three_taps, 2}, Graph::Conv{halving, 3}, Graph::Crop{3, 5, 7}},
+                    {4, 5}};
+  for (const DataType type : {DataType::f32, DataType::bf16}) {
+    const int64_t length = 40'000 / size_of(type);
+    const NetworkShape shape{65, {length, length}, type};
+    EXPECT_EQ(Network(graph).schedule(shape, {}).workspace_bytes(), 0);
+    NetworkCase(graph, shape).expect_correct({});
+  }
+  EXPECT_EQ(Network(profile_graph()).schedule({512, {2114}}, {}).workspace_bytes(), 0);
+}
+
 TEST_P(OnEveryBackend, ACropMayKeepOnlyOutputsOfPadding) {
   Layer layer = three_taps;
   layer.pad_left = layer.pad_right = 20;

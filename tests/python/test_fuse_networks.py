@@ -128,3 +128,15 @@ def test_a_transposed_input_keeps_its_layout():
     x = signal(WIDTH, 9).mT
     with torch.no_grad():
         torch.testing.assert_close(fused(x), stock(x), rtol=2e-4, atol=2e-4, check_stride=True)
+
+
+def test_threads_take_a_large_batch_sample_by_sample():
+    stock, fused = twins(networks.ProfileNetwork(16, 3, 9).eval())
+    x, threads = torch.randn(67, 4, 2000), torch.get_num_threads()
+    with torch.no_grad():
+        results = []
+        for count in (1, 3, threads):
+            torch.set_num_threads(count)
+            results += fused(x), atrous.freeze(stock, x)(x)
+        torch.testing.assert_close(results[0], stock(x))
+    assert all(torch.equal(result, results[0]) for result in results)
