@@ -12,12 +12,13 @@
 
 #include "pass.hpp"
 #include "plan/arithmetic.hpp"
+#include "plan/layout.hpp"
 
 namespace atrous::wide {
 
+using plan::chunk_bytes;
 using std::int64_t;
 
-inline constexpr int chunk_bytes = 16;
 inline constexpr int block_rows = 64;       ///< Of one matrix instruction.
 inline constexpr int unit = 8;              ///< The channels that a thread finishes together.
 inline constexpr int item_positions = 128;  ///< What a warp finishes together.

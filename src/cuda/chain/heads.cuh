@@ -2,8 +2,8 @@
 // out whole cells from a tile of floats in shared memory, and leaves them in its first rows.
 #pragma once
 
-#include "cuda/chain/any_type.cuh"
 #include "cuda/chain/shared.cuh"
+#include "cuda/core/parameter.cuh"
 
 namespace atrous::cuda::chains {
 

@@ -2,8 +2,8 @@
 // caller's own weights and multiplies no zero tap, so NaN and infinity reach only what they should.
 #pragma once
 
-#include "cuda/chain/any_type.cuh"
 #include "cuda/chain/weight_ring.cuh"
+#include "cuda/core/parameter.cuh"
 
 namespace atrous::cuda::chains {
 

@@ -1,8 +1,8 @@
 // Packs the weights of many layers in one launch. A block takes one channel of one layer.
 #pragma once
 
-#include "cuda/chain/any_type.cuh"
 #include "cuda/chain/range.cuh"
+#include "cuda/core/parameter.cuh"
 #include "norm_math.hpp"
 
 namespace atrous::cuda::chains {

@@ -33,10 +33,6 @@ static_assert(sizeof(Shared) <= shared_bytes);
 static_assert(ring_bytes >= plane_bytes && operand_bytes >= 2 * half_operand_bytes + plane_bytes);
 static_assert(operand_bytes >= (float_tile + rows * head_channels) * sizeof(float));
 
-__device__ inline SharedAddress address_of(const void* shared) {
-  return static_cast<SharedAddress>(__cvta_generic_to_shared(shared));
-}
-
 /// Visits the place of each of the thread's values in a tile of floats.
 template <int Fold, class Visit>
 __device__ __forceinline__ void for_each_in_rows(int group_count, const Share<Fold>& share,

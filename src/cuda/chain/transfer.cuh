@@ -2,8 +2,8 @@
 // warp's accesses to global memory are whole lines.
 #pragma once
 
-#include "cuda/chain/any_type.cuh"
 #include "cuda/chain/shared.cuh"
+#include "cuda/core/element.cuh"
 #include "cuda/ptx/predicated.cuh"
 
 namespace atrous::cuda::chains {

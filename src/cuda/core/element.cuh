@@ -11,6 +11,7 @@
 
 namespace atrous::cuda {
 
+using ptx::address_of;
 using ptx::SharedAddress;
 using ptx::Words;
 
@@ -28,7 +29,21 @@ inline constexpr int element_bytes = sizeof(T);
 template <class T>
 inline constexpr int chunk_elements = plan::chunk_bytes / element_bytes<T>;
 
-/// Calls `action(T{})` for the element type that `type` names.
+template <int Count, class Action>
+__device__ __forceinline__ void unrolled(Action action) {
+#pragma unroll
+  for (int i = 0; i < Count; ++i) action(i);
+}
+
+/// Calls `action(T{})` for the element type that `type` names, so that one kernel serves all.
+template <class Action>
+__device__ __forceinline__ void visit_type(DataType type, Action action) {
+  if (type == DataType::f32) return action(float{});
+  if (type == DataType::f16) return action(__half{});
+  action(__nv_bfloat16{});
+}
+
+/// The same on the host, to choose a kernel.
 template <class Action>
 void with_element_type(DataType type, Action action) {
   switch (type) {

@@ -15,7 +15,7 @@ class Ring {
  public:
   __device__ Ring(int slots, int slot_bytes) : slots_(slots), slot_bytes_(slot_bytes) {
     extern __shared__ __align__(128) std::byte shared[];
-    base_ = static_cast<SharedAddress>(__cvta_generic_to_shared(shared));
+    base_ = address_of(shared);
   }
 
   /// Called by the whole block.

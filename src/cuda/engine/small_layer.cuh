@@ -36,10 +36,6 @@ struct Tile {
   int position;
 };
 
-__device__ inline SharedAddress shared_address(const void* pointer) {
-  return static_cast<SharedAddress>(__cvta_generic_to_shared(pointer));
-}
-
 template <class T>
 __device__ const T* filter_of(const Job& job, int output) {
   return static_cast<const T*>(job.args.weight.data) +
@@ -79,7 +75,7 @@ __device__ void stage_filter(const Job& job, const T* from, int count, T* to) {
   }
 #pragma unroll 1
   for (int i = thread * chunk_elements<T>; i < count; i += threads * chunk_elements<T>) {
-    ptx::copy_async(shared_address(to + i), from + i);
+    ptx::copy_async(address_of(to + i), from + i);
   }
 }
 
@@ -119,7 +115,7 @@ __device__ void stage_rows(const Job& job, Tile tile, int first_channel, int cha
   const auto copy = [&](int row, float& value, int position) {
     const T* const source = first + row * job.args.x.channel_stride + position;
     if constexpr (std::is_same_v<T, float>) {
-      ptx::copy_word_async(shared_address(&value), reinterpret_cast<std::uintptr_t>(source));
+      ptx::copy_word_async(address_of(&value), reinterpret_cast<std::uintptr_t>(source));
     } else {
       value = element_of<T>(load_bits(source), 0);
     }

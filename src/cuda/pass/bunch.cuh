@@ -10,12 +10,6 @@ namespace atrous::cuda::passes {
 
 using pass::Padding;
 
-template <int Count, class Action>
-__device__ __forceinline__ void unrolled(Action action) {
-#pragma unroll
-  for (int i = 0; i < Count; ++i) action(i);
-}
-
 /// Where the lanes agree on a path, one path's loads do not wait for the other's.
 __device__ inline bool holds_in_warp(bool condition) {
   return __all_sync(__activemask(), condition) != 0;

@@ -58,7 +58,7 @@ __device__ __forceinline__ void stage_plane(const FilterJob& job, const Share& s
   const auto put_zeros = [&](int first, int end) {
 #pragma unroll 1
     for (int i = first + share.offset(); i < end; i += job.tiling.quad_step()) {
-      ptx::store_shared_chunk(address_of(plane + i), {});
+      ptx::store_shared_chunk(pinned_address(plane + i), {});
     }
   };
   put_zeros(0, skipped);

@@ -9,8 +9,8 @@ __device__ inline float4 quad_at(const float* floats) {
   return *reinterpret_cast<const float4*>(floats);
 }
 
-__device__ inline SharedAddress address_of(const float* floats) {
-  return ptx::pinned(static_cast<SharedAddress>(__cvta_generic_to_shared(floats)));
+__device__ inline SharedAddress pinned_address(const float* floats) {
+  return ptx::pinned(address_of(floats));
 }
 
 /// Stores the quads whose offsets are below `end`. The compiler would split a plain store into
@@ -18,7 +18,7 @@ __device__ inline SharedAddress address_of(const float* floats) {
 template <int Quads>
 __device__ __forceinline__ void put_quads(const Bunch<Quads>& bunch, float* target, int step,
                                           int end) {
-  const SharedAddress first = address_of(target);
+  const SharedAddress first = pinned_address(target);
   unrolled<Quads>([&](int q) {
     const Words chunk = make_chunk<float>([&](int i) { return bunch.at[quad * q + i]; });
     const int offset = q * step;

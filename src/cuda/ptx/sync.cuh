@@ -9,6 +9,10 @@ namespace atrous::cuda::ptx {
 
 using SharedAddress = std::uint32_t;
 
+__device__ inline SharedAddress address_of(const void* shared) {
+  return static_cast<SharedAddress>(__cvta_generic_to_shared(shared));
+}
+
 __device__ inline void barrier_init(SharedAddress barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }

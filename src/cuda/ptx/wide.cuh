@@ -23,16 +23,6 @@ __device__ inline void copy_bulk_if_any(SharedAddress to, const void* from, int 
       : "memory");
 }
 
-/// Without the condition, it gives zeros.
-__device__ inline Words load_chunk_if(bool condition, std::uintptr_t from) {
-  Words w{};
-  asm volatile("{.reg .pred p; setp.ne.b32 p, %5, 0; @p ld.global.v4.b32 {%0, %1, %2, %3}, [%4];}"
-               : "+r"(w.at[0]), "+r"(w.at[1]), "+r"(w.at[2]), "+r"(w.at[3])
-               : "l"(from), "r"(int{condition})
-               : "memory");
-  return w;
-}
-
 /// Stores the low 2 or 4 bytes of a word, and leaves them in the L2 cache.
 template <int Bytes>
 __device__ void store_bits_if(bool condition, std::uintptr_t to, std::uint32_t word) {

@@ -47,8 +47,8 @@ __global__ void __launch_bounds__(32 * prestage_warps, 4)
   constexpr int overrun_bytes = 5 * plan::block_bytes;
   __shared__ __align__(128) std::byte shared[prestage_warps * prestage_warp_bytes + overrun_bytes];
   const int warp = warp_index();
-  const SharedAddress buffer = static_cast<SharedAddress>(__cvta_generic_to_shared(shared)) +
-                               warp * prestage_warp_bytes + plan::plane_lead_bytes;
+  const SharedAddress buffer =
+      address_of(shared) + warp * prestage_warp_bytes + plan::plane_lead_bytes;
   const int index = static_cast<int>(blockIdx.x) * prestage_warps + warp;
   ptx::await_previous_kernel();
   ptx::release_next_kernel();

@@ -4,6 +4,7 @@
 #include <numbers>
 #include <type_traits>
 
+#include "cuda/core/parameter.cuh"
 #include "cuda/pass/math.cuh"
 #include "cuda/wide/shared.cuh"
 #include "cuda/wide/values.cuh"
@@ -13,7 +14,7 @@ namespace atrous::cuda::wides {
 /// Fills a table of (terms, column). Its readers must synchronise afterwards.
 __device__ __forceinline__ void fill_terms(const Job& job, Tile tile, int column, Terms* table) {
   const auto read = [](Array array, std::int64_t index, float absent) {
-    return chains::Parameter(array, static_cast<int>(index)).value(absent);
+    return Parameter(array, static_cast<int>(index)).value(absent);
   };
   if (column >= job.tile_columns) return;
   const int channel =
@@ -53,7 +54,7 @@ __device__ __forceinline__ void activate(Activation activation, const Terms* ter
 __device__ __forceinline__ void normalize_positions(const Job& job, const pass::Moments* table,
                                                     const Place& place, Values& values) {
   pass::Moments moments[spots] = {};
-  repeat<spots>([&](int s) {
+  unrolled<spots>([&](int s) {
     const auto [sample, position] = place.at[s];
     if (position >= 0) moments[s] = table[std::int64_t{sample} * job.sample_rows + position];
   });
@@ -113,7 +114,7 @@ __device__ __forceinline__ void finish(const Job& job, Tile tile, int warp, cons
   for (int run = warp & (runs - 1); run < runs; run += Warps) {
     Job::Spot at[spots];
     int rows[spots];
-    repeat<spots>([&](int s) {
+    unrolled<spots>([&](int s) {
       const int row = (run * item_positions + 32 * s + ptx::fresh_lane()) >> job.weave_bits;
       at[s] = job.spot_of(tile, row, sub_phase);
       rows[s] = min(row, job.tile_rows - 1);
@@ -125,7 +126,7 @@ __device__ __forceinline__ void finish(const Job& job, Tile tile, int warp, cons
       const auto [first_channel, phase] = job.columns_of(tile, first_unit);
       if (first_channel >= job.channels) break;
       Place place{first_channel, min(job.channels - first_channel, unit), {}};
-      repeat<spots>([&, first_phase = phase](int s) {
+      unrolled<spots>([&, first_phase = phase](int s) {
         place.at[s] = {at[s].sample, at[s].position + first_phase};
       });
       Values values = load(place, first_unit + sub_phase, rows);

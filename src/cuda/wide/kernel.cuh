@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(layer_threads, 1) layer_kernel(const __grid_co
     produce(job, warp - multiplier_warps - finisher_warps, shared);
   } else if (warp < multiplier_warps) {
     ptx::grow_registers<160>();
-    chains::visit_type(job.type, [&]<class T>(T) { multiply<T>(job, shared); });
+    visit_type(job.type, [&]<class T>(T) { multiply<T>(job, shared); });
   } else {
     ptx::grow_registers<152>();
     finish_sums(job, warp - multiplier_warps, shared);

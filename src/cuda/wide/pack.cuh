@@ -38,16 +38,16 @@ __device__ __forceinline__ void pack_chunks(const Packing& layer, int first_outp
   const std::int64_t input_stride = layer.source_of(0, 1, 0);
   const int inputs = layer.layout.in_channels - plane * per_chunk;
   std::uint32_t bits[turns][per_chunk] = {};
-  repeat<turns>([&](int turn) {
+  unrolled<turns>([&](int turn) {
     const int output = first_output + 4 * turn;
     const Source* const first = static_cast<const Source*>(layer.weight.data) +
                                 layer.source_of(output, plane * per_chunk, tap);
-    repeat<per_chunk>([&](int i) {
+    unrolled<per_chunk>([&](int i) {
       if (i < inputs && output < layer.layout.out_channels)
         bits[turn][i] = load_bits(first + i * input_stride);
     });
   });
-  repeat<turns>([&](int turn) {
+  unrolled<turns>([&](int turn) {
     const int output = first_output + 4 * turn;
     if (output >= layer.layout.out_channels) return;
     *reinterpret_cast<Words*>(layer.chunk_of(output, plane, place)) = make_chunk<T>([&](int i) {
@@ -78,8 +78,8 @@ __global__ void __launch_bounds__(PackJob::threads)
   const int chunk = warp % output_warps * PackJob::warp_chunks + lane_index() % 8;
   const int first_output = warp / output_warps * PackJob::warp_outputs + lane_index() / 8;
   if (chunk >= chunks) return;
-  chains::visit_type(job.type, [&]<class T>(T) {
-    chains::visit_type(layer.weight.type, [&]<class Source>(Source) {
+  visit_type(job.type, [&]<class T>(T) {
+    visit_type(layer.weight.type, [&]<class Source>(Source) {
       pack_chunks<T, Source>(layer, first_output, chunk / layer.kernel_size,
                              chunk % layer.kernel_size);
     });

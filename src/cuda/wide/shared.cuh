@@ -40,10 +40,6 @@ struct Shared {
 };
 static_assert(sizeof(Shared) <= shared_bytes);
 
-__device__ inline SharedAddress address_of(const void* shared) {
-  return static_cast<SharedAddress>(__cvta_generic_to_shared(shared));
-}
-
 /// Calls visit(tile, parity of its turn) for the block's tiles.
 template <class Visit>
 __device__ __forceinline__ void for_each_tile(const Job& job, Visit visit) {

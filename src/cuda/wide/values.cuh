@@ -1,7 +1,7 @@
 // A thread's values, which are a unit of channels at four positions, and their trips to memory.
 #pragma once
 
-#include "cuda/chain/any_type.cuh"
+#include "cuda/core/element.cuh"
 #include "cuda/ptx/predicated.cuh"
 #include "cuda/ptx/wide.cuh"
 #include "plan/wide_job.hpp"
@@ -12,20 +12,14 @@ using namespace atrous::wide;
 
 inline constexpr int spots = item_positions / 32;
 
-template <int Count, class Action>
-__device__ __forceinline__ void repeat(Action action) {
-#pragma unroll
-  for (int i = 0; i < Count; ++i) action(i);
-}
-
 struct Values {
   float at[spots][unit];
 
   /// function(value, spot, channel) gives each new value.
   template <class Function>
   __device__ __forceinline__ void change(Function function) {
-    repeat<unit>(
-        [&](int c) { repeat<spots>([&](int s) { at[s][c] = function(at[s][c], s, c); }); });
+    unrolled<unit>(
+        [&](int c) { unrolled<spots>([&](int s) { at[s][c] = function(at[s][c], s, c); }); });
   }
 };
 
@@ -39,7 +33,7 @@ struct Place {
 /// Keeps the compiler from preparing every kind of transfer ahead, in registers that it lacks.
 __device__ __forceinline__ void pin(Place& place) {
   asm volatile("" : "+r"(place.first_channel), "+r"(place.channels));
-  repeat<spots>([&](int s) {
+  unrolled<spots>([&](int s) {
     asm volatile("" : "+r"(place.at[s].sample), "+r"(place.at[s].position));
   });
 }
@@ -57,16 +51,16 @@ __device__ __forceinline__ void for_each_chunk(const Transfer& tensor, const Pla
   const unsigned plane_stride = phase_stride * tensor.phases.value();
   const unsigned first = place.first_channel / unit * unit_chunks<T> * plane_stride;
   unsigned chunks[spots];
-  repeat<spots>([&](int s) { chunks[s] = place.at[s].position - tensor.origin; });
+  unrolled<spots>([&](int s) { chunks[s] = place.at[s].position - tensor.origin; });
   if (tensor.phases.value() > 1) {
-    repeat<spots>([&](int s) {
+    unrolled<spots>([&](int s) {
       const auto [row, phase] = tensor.phases.divide(static_cast<int>(chunks[s]));
       chunks[s] = phase * phase_stride + row;
     });
   }
-  repeat<spots>([&](int s) {
+  unrolled<spots>([&](int s) {
     const unsigned chunk = place.at[s].sample * batch_stride + chunks[s] + first;
-    repeat<unit_chunks<T>>([&](int i) {
+    unrolled<unit_chunks<T>>([&](int i) {
       const Words* const address = static_cast<Words*>(tensor.data) + (chunk + i * plane_stride);
       visit(s, i, tensor.has(place.at[s].position), reinterpret_cast<std::uintptr_t>(address));
     });
@@ -78,7 +72,7 @@ template <class T, class Visit>
 __device__ __forceinline__ void for_each_element(const Transfer& tensor, const Place& place,
                                                  Visit visit) {
   std::uintptr_t addresses[spots];
-  repeat<spots>([&](int s) {
+  unrolled<spots>([&](int s) {
     const auto [sample, position] = place.at[s];
     const T* const element =
         static_cast<T*>(tensor.data) + tensor.element_at(sample, place.first_channel, position);
@@ -88,7 +82,7 @@ __device__ __forceinline__ void for_each_element(const Transfer& tensor, const P
 #pragma unroll
   for (int c = 0; c < unit; ++c) {
     if (c == place.channels) break;
-    repeat<spots>([&](int s) {
+    unrolled<spots>([&](int s) {
       visit(s, c, tensor.has(place.at[s].position), addresses[s]);
       addresses[s] = ptx::opaque(addresses[s] + step);
     });
@@ -100,7 +94,8 @@ __device__ __forceinline__ void fetch_blocked(const Transfer& from, const Place&
                                               Values& values) {
   Words chunks[spots][unit_chunks<T>];
   for_each_chunk<T>(from, place, [&](int s, int i, bool exists, std::uintptr_t address) {
-    chunks[s][i] = ptx::load_chunk_if(exists, address);
+    chunks[s][i] = {};
+    ptx::load_cached_if(exists, address, chunks[s][i]);
   });
   values.change([&](float, int s, int c) {
     if constexpr (sizeof(T) == 2) return element_of<T>(chunks[s][0], c);
@@ -113,8 +108,8 @@ __device__ __forceinline__ void store_blocked(const Transfer& to, const Place& p
                                               const Values& values) {
   constexpr int per_chunk = atrous::cuda::chunk_elements<T>;
   Words chunks[spots][unit_chunks<T>];
-  repeat<spots>([&](int s) {
-    repeat<unit_chunks<T>>([&](int i) {
+  unrolled<spots>([&](int s) {
+    unrolled<unit_chunks<T>>([&](int i) {
       chunks[s][i] = make_chunk<T>([&](int c) {
         const float value = values.at[s][i * per_chunk + c];
         if constexpr (sizeof(T) == 2) return value;
@@ -125,10 +120,10 @@ __device__ __forceinline__ void store_blocked(const Transfer& to, const Place& p
     });
   });
   if (place.channels < unit) {
-    repeat<4 * unit_chunks<T>>([&](int word) {
+    unrolled<4 * unit_chunks<T>>([&](int word) {
       const int bits = place.channels * 8 * element_bytes<T> - 32 * word;
       const unsigned mask = bits <= 0 ? 0 : bits == 16 ? 0xffffU : ~0U;
-      repeat<spots>([&](int s) { chunks[s][word / 4].at[word % 4] &= mask; });
+      unrolled<spots>([&](int s) { chunks[s][word / 4].at[word % 4] &= mask; });
     });
   }
   for_each_chunk<T>(to, place, [&](int s, int i, bool exists, std::uintptr_t address) {
@@ -164,7 +159,7 @@ __device__ __forceinline__ void store_rows(const Transfer& to, const Place& plac
 
 __device__ __forceinline__ Values fetch(const Transfer& from, DataType type, const Place& place) {
   Values values;
-  chains::visit_type(type, [&]<class T>(T) {
+  visit_type(type, [&]<class T>(T) {
     if (from.is_blocked) return fetch_blocked<T>(from, place, values);
     fetch_rows<T>(from, place, values);
   });
@@ -173,7 +168,7 @@ __device__ __forceinline__ Values fetch(const Transfer& from, DataType type, con
 
 __device__ __forceinline__ void store(const Transfer& to, DataType type, const Place& place,
                                       const Values& values) {
-  chains::visit_type(type, [&]<class T>(T) {
+  visit_type(type, [&]<class T>(T) {
     if (to.is_blocked) return store_blocked<T>(to, place, values);
     store_rows<T>(to, place, values);
   });

@@ -1,17 +1,9 @@
-// Elements whose type is known only at run time, so that one kernel serves all.
+// Parameters whose type is known only at run time, so that one kernel serves all.
 #pragma once
 
 #include "cuda/core/element.cuh"
 
-namespace atrous::cuda::chains {
-
-/// Calls `action(T{})` for the element type that `type` names.
-template <class Action>
-__device__ __forceinline__ void visit_type(DataType type, Action action) {
-  if (type == DataType::f32) return action(float{});
-  if (type == DataType::f16) return action(__half{});
-  action(__nv_bfloat16{});
-}
+namespace atrous::cuda {
 
 /// An element of an array. Making one starts its load without a branch, so several overlap.
 class Parameter {
@@ -39,4 +31,4 @@ class Parameter {
   std::uint32_t narrow_ = 0;
 };
 
-}  // namespace atrous::cuda::chains
+}  // namespace atrous::cuda
