@@ -48,8 +48,9 @@ class SpliceNetwork(nn.Module):
     """From one-hot DNA (N, 4, L) to the probabilities (N, 3, L - 10000) of no site, an acceptor
     and a donor."""
 
-    def __init__(self, groups: tuple[tuple[int, int], ...] = GROUPS) -> None:
+    def __init__(self, groups: tuple[tuple[int, int], ...] = GROUPS, flank: int = FLANK) -> None:
         super().__init__()
+        self.flank = flank
         self.initial_conv = nn.Conv1d(4, CHANNELS, 1)
         self.initial_skip = Tap()
         self.residual_units = nn.ModuleList()
@@ -65,7 +66,7 @@ class SpliceNetwork(nn.Module):
         trunk, side = self.initial_skip(self.initial_conv(dna))
         for unit in self.residual_units:
             trunk, side = unit(trunk, side)
-        logits: Tensor = self.final_conv(side[:, :, FLANK:-FLANK])
+        logits: Tensor = self.final_conv(side[:, :, self.flank : -self.flank])
         return logits
 
 

@@ -3,6 +3,7 @@
 import json
 import sys
 
+import convergence
 import models
 import networks
 import pytest
@@ -12,6 +13,7 @@ import torch
 import towers
 from model_floor import needed_multiply_adds
 from rewritten import rewrite
+from splice_data import random_dna
 
 import atrous
 
@@ -101,3 +103,14 @@ def test_the_suite_names_an_unknown_word(run_suite, capsys):
     with pytest.raises(SystemExit):
         run_suite("--cases", "resnet:fp8")
     assert "'fp8' is none of" in capsys.readouterr().err
+
+
+def test_the_loss_curves_fall_together(ensemble, tmp_path, run_example):
+    (tmp_path / "gene.fa").write_text(f">gene\n{random_dna(300)}\n")
+    options = ["--steps=10", "--seeds=2", "--batch=2", "--positions=100", "--groups=1"]
+    files = next(iter(ensemble)), tmp_path / "gene.fa"
+    output = run_example(convergence.__name__, *files, *options, "--device=cpu")
+    rows = [list(map(float, line.split())) for line in output.out.splitlines()[1:]]
+    assert [step for step, *_ in rows] == list(range(1, 11))
+    assert all(fused == pytest.approx(stock, rel=0.01) for _, fused, stock, *_ in rows)
+    assert rows[-1][1] < rows[0][1]
