@@ -155,6 +155,32 @@ def engine():
     return atrous.freeze(nn.Conv1d(2, 3, 5).eval(), torch.randn(1, 2, 9))
 
 
+def test_a_head_that_is_not_returned_is_left_out():
+    class TwoHeads(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.trunk, self.profile = nn.Conv1d(4, 8, 5), nn.Conv1d(8, 1, 3)
+            self.counts = nn.Linear(8, 1)
+
+        def both(self, x):
+            x = self.trunk(x).relu()
+            return self.profile(x).flatten(1), self.counts(x.mean(2)).reshape(x.shape[0], 1)
+
+        def forward(self, x):
+            return self.both(x)[0]
+
+    class Overwriting(TwoHeads):
+        def forward(self, x):
+            x = self.trunk(x)
+            x[..., 1:].mul_(2)
+            return self.profile(x)
+
+    model, x = TwoHeads().eval(), torch.randn(3, 4, 30)
+    torch.testing.assert_close(atrous.freeze(model, x[:1, :, :20])(x), model(x))
+    with pytest.raises(ValueError, match="overwrites"):
+        atrous.freeze(Overwriting().eval(), x)
+
+
 def test_a_step_that_cannot_be_frozen_is_named_with_its_line():
     class Pooled(nn.Conv1d):
         def forward(self, x):

@@ -150,6 +150,10 @@ SPELLINGS = {
         F.layer_norm(x.permute(0, 2, 1), [WIDTH]).softmax(-1).mul(m.flat).permute(0, 2, 1)
     ),
     "Linear": lambda m, x: F.linear(x.mT, m.last.view(4, WIDTH), m.flat[:4]).mT,
+    "sum of a stack": lambda m, x: torch.sum(torch.stack([x, x.tanh(), x, x * x]), dim=0),
+    "mean of a stack": lambda m, x: torch.stack((x.relu(), x.tanh()), 0).mean(0),
+    "crop from the left": lambda m, x: (y := x[..., 1:-2].tanh()) + x[:, :, -y.size(2) :],
+    "crop to a longer one": lambda m, x: x[..., -F.pad(x, (1, 1)).shape[-1] :].tanh(),
     "norm over channels": norm_over(1),
     "norm over positions": norm_over(-1),
     "norm over both": norm_over((1, 2)),
@@ -242,6 +246,11 @@ NEAR_MISSES = {
     "scaled difference": lambda m, x: torch.sub(x, x.tanh(), alpha=3),
     "a constant of another shape": lambda m, x: x[:, :1] + torch.zeros_like(x),
     "a constant alone": lambda m, x: torch.ones_like(x) * 2,
+    "stack summed over the batch": lambda m, x: torch.stack([x, x.tanh()]).sum(1),
+    "stack along the channels": lambda m, x: torch.stack([x, x.tanh()], 1).sum(0),
+    "stack of a transposed term": lambda m, x: torch.stack([x, x.mT]).sum(0),
+    "stack that is used again": lambda m, x: (s := torch.stack([x, x.tanh()])).sum(0) * s[1],
+    "crop to no length": lambda m, x: x[..., -x[..., 3:-3].size(2) :],
     "two groups": lambda m, x: F.conv1d(x, m.last.view(2, HALF, 4), groups=2),
     "two filters a channel": lambda m, x: F.conv1d(
         x[:, :2], m.last.view(4, 1, 6), None, 1, 2, 1, 2
@@ -383,6 +392,14 @@ def test_the_caller_may_overwrite_what_stock_does_not_save(step):
     twins = Twins(build(forward, first=conv(), flat=per_channel(WIDTH), beta=per_channel(WIDTH, 1)))
     assert_same(twins.stock, twins.fused, signal())
     assert "in one call" in twins.report()
+
+
+def test_a_stack_neither_broadcasts_nor_rounds_each_term():
+    fused = Twins(around(lambda m, x: torch.stack([x, x[:, :1]]).sum(0))).fused
+    with torch.no_grad(), pytest.raises(RuntimeError, match="stack expects"):
+        fused(signal())
+    twins = Twins(around(lambda m, x: torch.stack([x.tanh()] * 9).sum(0)).half())
+    assert "stack" in twins.calls(signal().half())[1]
 
 
 def test_pytorch_adds_a_transposed_operand():

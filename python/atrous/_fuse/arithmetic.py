@@ -1,5 +1,6 @@
 """Translates sums and products, of signals, parameters, numbers and constant tensors."""
 
+import functools
 import math
 from typing import Any
 
@@ -12,6 +13,8 @@ from atrous._fuse.signals import ONE_POSITION, Layout, Precision, Signal
 from atrous._network import Norm
 
 _TRANSPOSES = Obstacle("PyTorch is faster with a transposed operand", "Make that contiguous.")
+_ROUNDS_ONCE = Obstacle("it rounds once, and a network after each term", "Use Python's sum().")
+_MOST_ROUNDINGS = 2
 
 
 class Arithmetic(Builder):
@@ -40,6 +43,18 @@ class Arithmetic(Builder):
             return x
         self._needs_no_cast(x)
         return x._replace(number=self.graph.scale(x.number, factor, offset))
+
+    def _total(self, first: Signal, *others: Signal, is_mean: bool) -> Signal:
+        """Of stacked terms, which never broadcast."""
+        alike = first._replace(is_transposed=False, layout=Layout.ROWS)
+        if any(x._replace(number=first.number) != alike for x in (first, *others)):
+            raise Refusal("its terms differ in shape or type, or are not contiguous", SHAPES)
+        if self._setting.dtype is not torch.float32 and len(others) > _MOST_ROUNDINGS:
+            self._refuse(_ROUNDS_ONCE)
+        y = first._replace(
+            number=functools.reduce(self.graph.sum, (x.number for x in others), first.number)
+        )
+        return self._scale(y, 1 / (1 + len(others))) if is_mean else y
 
     def _arithmetic(self, name: str, first: Any, second: Any) -> Signal:
         if isinstance(first, Signal) and isinstance(second, Signal):

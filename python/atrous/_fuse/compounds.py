@@ -1,11 +1,11 @@
-"""Finds the steps that models spell out of several calls: Snake, GELU, and norms."""
+"""Finds the steps that models spell out of several calls: Snake, GELU, norms, and sums of lists."""
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
 from atrous import _layer
-from atrous._fuse.graph import Graph, Kind, Node
+from atrous._fuse.graph import Graph, Kind, Node, stacked_terms
 from atrous._fuse.operations import Operation, activation, is_number, is_tensor
 
 _CONSTANT_TOLERANCE = 1e-7  # Models write sqrt(2 / pi) and the like with eight digits or more.
@@ -147,6 +147,13 @@ class _Reading:
         _expect(eps >= 0)
         return Operation(root, "spelled_norm", (x,), {"axes": axes, "eps": eps})
 
+    def total(self, root: Node, order: int) -> Operation:
+        """stack(terms).sum(0), or their mean."""
+        terms = stacked_terms(root)
+        _expect(len(terms) > 1 and all(map(is_tensor, terms)))
+        self.nodes |= {root, root.source}
+        return Operation(root, "total", terms, {"is_mean": root.call.name == "mean"})
+
     def _centred(self, node: Any) -> tuple[Node, frozenset[int]]:
         x, mean = self.take(node, "sub")
         source, axes = self._reduced(mean, "mean")
@@ -171,9 +178,7 @@ def find_compounds(graph: Graph, taken: set[Node]) -> list[Compound]:
     position = {node: i for i, node in enumerate(graph.nodes)}
     compounds, taken = [], set(taken)
     for root in graph.nodes:
-        if _name(root) not in ("add", "mul", "div"):
-            continue
-        for formula, order in _FORMULAS:
+        for formula, order in _FORMULAS.get(root.call.name, ()):
             reading = _Reading()
             try:
                 operation = formula(reading, root, order)
@@ -199,6 +204,11 @@ def _stands_alone(operation: Operation, nodes: set[Node], span: list[Node]) -> b
     return is_hidden and not writes and nodes.isdisjoint(operation.tensors)
 
 
-_FORMULAS = [
+_IN_EITHER_ORDER = [
     (f, order) for f in (_Reading.snake, _Reading.gelu, _Reading.norm) for order in (1, -1)
 ]
+# By the name of their last call.
+_FORMULAS = {
+    **dict.fromkeys(("add", "mul", "div"), _IN_EITHER_ORDER),
+    **dict.fromkeys(("sum", "mean"), ((_Reading.total, 1),)),
+}

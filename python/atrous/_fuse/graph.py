@@ -126,6 +126,23 @@ def nodes_in(structure: Any) -> Iterator[Node]:
             yield from nodes_in(item)
 
 
+def stacked_terms(node: Node) -> tuple[Any, ...]:
+    """Empty unless it is `stack(terms).sum(0)` or `stack(terms).mean(0)`."""
+
+    def is_over_first_axis(call: Node, *defaults: int) -> bool:
+        axes = (*call.args[1:], *call.kwargs.values()) or defaults
+        return bool(call.args) and axes == (0,) and call.kwargs.keys() <= {"dim"}
+
+    if node.call.name not in ("sum", "mean") or not is_over_first_axis(node):
+        return ()
+    stack = node.source
+    if not (
+        isinstance(stack, Node) and stack.call.name == "stack" and is_over_first_axis(stack, 0)
+    ):
+        return ()
+    return tuple(stack.args[0]) if isinstance(stack.args[0], tuple | list) else ()
+
+
 class Graph:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
@@ -143,3 +160,12 @@ class Graph:
                 for used in node.inputs:
                     used.users.append(node)
         self.nodes = live[:0:-1]
+
+    def drop_unread_steps(self) -> None:
+        """For a caller that wants only the result. Steps that might write to something stay."""
+        for node in self.nodes:
+            node.is_optional |= not (node.in_place or node.kind in (Kind.OTHER, Kind.WEIGHT))
+        for node in [self.output, *self.nodes]:
+            for used in node.inputs:
+                used.users.clear()
+        self.finish(self.output.source)

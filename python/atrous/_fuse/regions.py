@@ -183,7 +183,7 @@ def takes_its_operands(operation: Operation, varying: set[Node]) -> bool:
     first, *others = (isinstance(x, Node) and x in varying for x in operation.operands)
     if operation.name in ("add", "sub", "mul"):
         return first or others[0]
-    return first and not any(others)
+    return first and (all(others) if operation.name == "total" else not any(others))
 
 
 def _lead_to_convolutions(parts: list[Part]) -> set[Node]:

@@ -46,6 +46,7 @@ def capture_whole(model: nn.Module, example: Tensor) -> Whole:
         captured = capture(root, (example,), {})
         if captured.obstacle is not None:
             raise _refusal(captured.obstacle.reason, captured.obstacle.location)
+        captured.graph.drop_unread_steps()
         return _Freezer(captured, root, example).whole()
 
 
@@ -187,7 +188,7 @@ def _adds_a_channel(node: Node, x: Node) -> bool:
 
 def _drops_the_channel(node: Node) -> bool:
     axes = (*node.args[1:], *node.kwargs.values())
-    return node.kind is Kind.PURE and node.label == "squeeze" and axes in ((1,), (-2,))
+    return node.kind is Kind.PURE and node.label in ("squeeze", "flatten") and axes in ((1,), (-2,))
 
 
 def _layout(operations: list[Operation], varying: set[Node]) -> str:

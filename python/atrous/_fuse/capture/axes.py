@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from atrous._fuse.capture.classify import listed
 from atrous._fuse.capture.sizes import Size, is_a_size, size_in
-from atrous._fuse.graph import Call, Node, nodes_in, piece_sizes
+from atrous._fuse.graph import Call, Node, nodes_in, piece_sizes, stacked_terms
 
 
 class Fixed(NamedTuple):
@@ -42,6 +42,8 @@ def axes_of(node: Node) -> tuple[Node, Arrange] | None:
         # An empty tensor of one axis can be joined with any other.
         axis = (*rest, node.kwargs.get("dim", 0))[0]
         return source[0], lambda axes: _replace(axes, (axis,), None) if len(axes) > 1 else None
+    if (terms := stacked_terms(node)) and type(terms[0]) is Node:
+        return terms[0], lambda axes: axes
     rules: dict[str, Arrange] = {
         **dict.fromkeys(("resize", "linear"), lambda axes: [*axes[:-1], None]),
         "pad": lambda axes: _pad(axes, options["pad"]),

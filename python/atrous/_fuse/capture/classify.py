@@ -80,7 +80,7 @@ _PURE = {
     *PARAMETERS.keys() - {"batch_norm", "dropout", "dropout1d", "dropout2d"},
     *("narrow", "permute", "squeeze", "view", "reshape", "expand", "flatten", "t", "flip", "cat"),
     *("to", "type_as", "float", "half", "long", "int", "detach", "clone", "sum", "zeros", "ones"),
-    *("floordiv", "mod", "eq", "ne", "lt", "le", "gt", "ge", "abs", "clamp"),
+    *("floordiv", "mod", "eq", "ne", "lt", "le", "gt", "ge", "abs", "clamp", "stack"),
 }
 _EVERYTHING = slice(None)
 

@@ -57,26 +57,32 @@ class Shapes:
         return all(size == -1 or size == self.size(tensor, axis) for axis, size in sizes)
 
     def relative_index(self, tensor: Node, index: Any) -> Any:
-        """Turns the index of `conv(x)[..., : x.shape[-1]]` into one that counts from the end."""
+        """Turns the index of `y[..., : x.shape[-1]]` or `y[..., -x.shape[-1] :]` into a crop."""
         positions = length_slice(index)
-        stop = size_in(positions.stop) if positions else None
-        if positions is None or not isinstance(stop, Length):
+        if positions is None:
             return index
-        # Where both indices are valid for a convolution's output, they mean the same axis.
-        axes = (-1, 2) if _is_convolved(tensor) else (-1 if index[0] is ... else 2,)
-        lengths = (self.size(tensor, axis) for axis in axes)
-        length = next(
-            (n for n in lengths if isinstance(n, Length) and n.origin is stop.origin), None
-        )
-        if length is None:
+        if positions.stop is None and (count := _negated(positions.start)) is not None:
+            excess = self._excess(tensor, index, count)
+            if excess is None or not self._sizes.holds(operator.gt, count, 0):
+                return index
+            return (*index[:-1], slice(max(excess, 0), None))
+        stop = size_in(positions.stop)
+        if not isinstance(stop, Length) or (excess := self._excess(tensor, index, stop)) is None:
             return index
-        excess = length.offset - stop.offset
         start = positions.start if type(positions.start) is int else 0
         # A negative stop counts from the end. Then the tensor is shorter than `excess`, so both
         # forms give nothing if the start is that far in.
         if stop.offset < 0 and start < excess and not self._sizes.is_not_negative(stop):
             return index
         return (*index[:-1], slice(positions.start, -excess if excess > 0 else None))
+
+    def _excess(self, tensor: Node, index: Any, kept: Length) -> int | None:
+        """How much longer the indexed axis is, if that is the same at every length."""
+        # Where both indices are valid for a convolution's output, they mean the same axis.
+        axes = (-1, 2) if _is_convolved(tensor) else (-1 if index[0] is ... else 2,)
+        lengths = (self.size(tensor, axis) for axis in axes)
+        related = (n for n in lengths if isinstance(n, Length) and n.origin is kept.origin)
+        return next((length.offset - kept.offset for length in related), None)
 
     def _answer(self, rule: Callable[..., Rule], *args: Any) -> Any:
         waiting: list[tuple[tuple[Any, ...], Rule]] = []
@@ -208,6 +214,12 @@ class Shapes:
 def _operands(node: Node) -> list[Node]:
     values = (node.source, node.call.options.get("other"))
     return [value for value in values if isinstance(value, Node) and value.kind is not Kind.SIZE]
+
+
+def _negated(value: Any) -> Length | None:
+    is_negation = isinstance(value, Node) and value.target is operator.neg
+    size = size_in(value.source) if is_negation else None
+    return size if isinstance(size, Length) else None
 
 
 def _keeps_the_shape(node: Node) -> bool:
