@@ -58,7 +58,8 @@ STEPS = [
     *("m.conv(A).relu_().add_(B)", "F.pad(A[..., 1:], (0, 1), 'replicate')", "A + B"),
     *("m.linear(m.conv(A).mT).mT", "F.dropout(A.tanh(), 0.2)", "F.dropout(A, 0.4, inplace=True)"),
     *("torch.stack([A, B, m.conv(A)]).sum(0)", "torch.stack((A.tanh(), B)).mean(dim=0)"),
-    *("m.wide(A)[..., -B.size(-1) :]", "m.block(A)"),
+    *("m.wide(A)[..., -B.size(-1) :]", "m.block(A)", "A.clone()", "A.clone().relu_()"),
+    "m.valid(F.pad(A, (int(A.size(-1) / 100) + 2, 0)))",
 ]
 CONDITIONS = [
     *("m.flag", "not m.training", "m.gain > 1", "m.config.slope < 0.15", "mask is None"),

@@ -181,6 +181,28 @@ def test_a_head_that_is_not_returned_is_left_out():
         atrous.freeze(Overwriting().eval(), x)
 
 
+def test_a_test_of_the_length_may_only_raise():
+    class Checked(nn.Conv1d):
+        def forward(self, x):
+            assert x.shape[-1] > 4, f"{x.shape} is too short"
+            if x.shape[0] > 99:
+                raise ValueError("too many")
+            return super().forward(x)
+
+    class Branching(nn.Conv1d):
+        def forward(self, x):
+            if x.shape[-1] < 15:
+                return super().forward(x)
+            if self.training:
+                raise ValueError("too long")
+            return x
+
+    model, x = Checked(2, 2, 3).eval(), torch.randn(3, 2, 20)
+    torch.testing.assert_close(atrous.freeze(model, x[:1, :, :9])(x), model(x))
+    with pytest.raises(ValueError, match="branches on the batch or the length"):
+        atrous.freeze(Branching(2, 2, 3).eval(), x[..., :9])
+
+
 def test_a_step_that_cannot_be_frozen_is_named_with_its_line():
     class Pooled(nn.Conv1d):
         def forward(self, x):

@@ -1,5 +1,7 @@
 """Capture knows the shapes of intermediate results, and integers that a model keeps in tensors."""
 
+import math
+
 import pytest
 import torch
 from fuse_checks import WIDTH, build, conv, signal
@@ -96,6 +98,19 @@ def test_paddings_from_buffers_follow_the_length_and_the_buffers(stride, device,
     networks, others = twins.calls(x)
     assert networks == 1
     assert set(others) <= {"stack", "resolve_conj", "resolve_neg"}
+
+
+def test_paddings_from_floats_keep_a_network_whole():
+    def forward(m, x):
+        for _ in range(2):
+            extra = 3 * math.ceil(x.shape[-1] / 3) - x.shape[-1]
+            x = m.conv(F.pad(x, (1, extra))).tanh()
+        return x
+
+    twins = Twins(framing(forward))
+    for x in map(signal, (20, 21, 22, 31, 2)):
+        twins.check(x)
+        assert twins.calls(x) == (1, [])
 
 
 def counts_its_calls(m, x):

@@ -152,6 +152,7 @@ SPELLINGS = {
     "Linear": lambda m, x: F.linear(x.mT, m.last.view(4, WIDTH), m.flat[:4]).mT,
     "sum of a stack": lambda m, x: torch.sum(torch.stack([x, x.tanh(), x, x * x]), dim=0),
     "mean of a stack": lambda m, x: torch.stack((x.relu(), x.tanh()), 0).mean(0),
+    "clone": lambda m, x: x.clone().add_(x.tanh()) * x,
     "crop from the left": lambda m, x: (y := x[..., 1:-2].tanh()) + x[:, :, -y.size(2) :],
     "crop to a longer one": lambda m, x: x[..., -F.pad(x, (1, 1)).shape[-1] :].tanh(),
     "norm over channels": norm_over(1),

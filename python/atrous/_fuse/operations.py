@@ -61,6 +61,8 @@ def operation_of(node: Node) -> Operation | None:
     """None for a call that no network can stand for, whatever its operands turn out to be."""
     if node.kind in (Kind.ADD, Kind.STEP) and "other" in node.call.options:
         return _arithmetic(node, node.call.name, node.source, node.call.options["other"])
+    if node.kind is Kind.STEP and node.call.name == "clone":
+        return _arithmetic(node, "mul", node.source, 1)
     found = _name_and_options(node) if node.args and is_tensor(node.source) else None
     norm = node if node.kind is Kind.NORM else None
     return None if found is None else Operation(node, found[0], (node.source,), found[1], norm)

@@ -3,6 +3,7 @@
 import dis
 import functools
 import operator
+import re
 import sys
 from collections.abc import Callable, Generator
 from types import CellType, CodeType
@@ -23,6 +24,7 @@ _NULL = object()  # CPython's empty stack slot, and an unbound variable.
 
 _HANDLES_EXCEPTIONS = {"PUSH_EXC_INFO", "SETUP_FINALLY", "SETUP_WITH"}
 _IDLE = {"COPY_FREE_VARS", "EXTENDED_ARG", "GEN_START", "NOP", "NOT_TAKEN", "PRECALL", "RESUME"}
+_BRANCHES = re.compile("JUMP|FOR_ITER|SEND|RAISE|RETURN|YIELD")
 _REFUSED = {
     "STORE_ATTR": "it sets {}",
     "DELETE_ATTR": "it deletes {}",
@@ -92,6 +94,14 @@ def _decode(code: CodeType, _: str, __: int) -> tuple[list[dis.Instruction], dic
     if not set(code.co_freevars).isdisjoint((*code.co_varnames, *code.co_cellvars)):
         raise Stop("a comprehension's variable hides one of an enclosing function")
     return steps, {step.offset: index for index, step in enumerate(steps)}
+
+
+def _other_way_raises(code: CodeType, branch: dis.Instruction, has_jumped: bool) -> bool:
+    """Whether it does so before any further branch, as after an assertion."""
+    steps, indices = _decode(code, code.co_filename, code.co_firstlineno)
+    first = indices[branch.offset] + 1 if has_jumped else indices[branch.argval]
+    names = (step.opname for step in steps[first:])
+    return next((name for name in names if _BRANCHES.search(name)), None) == "RAISE_VARARGS"
 
 
 class Frame:
@@ -358,8 +368,12 @@ class Frame:
         self.jump = step.argval
 
     def POP_JUMP_IF_TRUE(self, step: dis.Instruction) -> None:
+        decisions = self.machine.graph.decisions
+        earlier = len(decisions)
         if operators.truth(self.machine, self.stack.pop()) == step.opname.endswith("TRUE"):
             self.jump = step.argval
+        if len(decisions) > earlier and _other_way_raises(self.code, step, self.jump is not None):
+            del decisions[earlier:]  # All calls that have a result come this way.
 
     def POP_JUMP_IF_NONE(self, step: dis.Instruction) -> None:
         if operators.is_identical(self.machine, self.stack.pop(), None) != ("NOT" in step.opname):

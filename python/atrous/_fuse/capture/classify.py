@@ -22,7 +22,7 @@ _SOFTMAX = {**_INPUT, "dim": None, "_stacklevel": 3, "dtype": None}
 _AFFINE = {"weight": None, "bias": None, "eps": 1e-5}
 _PLAIN_FUNCTIONS = (
     *("tanh", "sigmoid", "sin", "cos", "exp", "log", "erf", "sqrt", "rsqrt", "reciprocal"),
-    *("neg", "square", "ceil", "floor", "zeros_like", "ones_like"),
+    *("neg", "square", "ceil", "floor", "zeros_like", "ones_like", "clone"),
 )
 # These keep their input's shape.
 SAME_SHAPE: dict[str, dict[str, Any]] = {
@@ -79,7 +79,7 @@ _IN_PLACE = {getattr(operator, f"i{name}"): name for name in ("add", "sub", "mul
 _PURE = {
     *PARAMETERS.keys() - {"batch_norm", "dropout", "dropout1d", "dropout2d"},
     *("narrow", "permute", "squeeze", "view", "reshape", "expand", "flatten", "t", "flip", "cat"),
-    *("to", "type_as", "float", "half", "long", "int", "detach", "clone", "sum", "zeros", "ones"),
+    *("to", "type_as", "float", "half", "long", "int", "detach", "sum", "zeros", "ones"),
     *("floordiv", "mod", "eq", "ne", "lt", "le", "gt", "ge", "abs", "clamp", "stack"),
 }
 _EVERYTHING = slice(None)

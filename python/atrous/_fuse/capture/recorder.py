@@ -177,13 +177,20 @@ class Recorder:
         elif target is operator.getitem:
             args = (args[0], self._shapes.relative_index(args[0], self._plain_index(args[1])))
         elif name == "pad" and len(args) > 1 and type(args[1]) in (tuple, list):
-            args = (args[0], tuple(map(self.integers.index, args[1])), *args[2:])
+            args = (args[0], tuple(map(self._as_integer, args[1])), *args[2:])
             if args[2:3] == ("reflect",) and len(args[1]) == 2:
                 self._forget_tests_for_shortness(args[0], args[1])
         elif isinstance(groups := kwargs.get("groups"), Node) and groups in self._probes:
             is_size = groups.kind is Kind.SIZE  # Such as the input's channels.
             kwargs = kwargs | {"groups": self.pin(self._symbol(groups)) if is_size else groups}
         return target, args, kwargs
+
+    def _as_integer(self, value: Any) -> Any:
+        """For a call that takes nothing else. So later shapes follow even from `math.ceil`."""
+        value = self.integers.index(value)
+        if isinstance(value, Node) and value.kind is Kind.SIZE and value.detail is None:
+            value.detail = Length(value)
+        return value
 
     def _forget_tests_for_shortness(self, tensor: Node, sides: tuple[Any, ...]) -> None:
         """Reflection fails on a short tensor, so a test for one doesn't limit the graph further."""
