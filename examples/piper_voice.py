@@ -120,6 +120,6 @@ class Voice:
 
     def frames_of(self, text: str) -> Iterator[Tensor]:
         """The vocoder's input for each sentence, which Piper computes in ONNX Runtime."""
-        for phonemes in filter(None, self._front.phonemize(text)):
+        for phonemes in filter(None, self._front.phonemize(" ".join(text.split()))):
             frames = self._front.phoneme_ids_to_audio(self._front.phonemes_to_ids(phonemes))
             yield torch.from_numpy(frames).view(1, self.vocoder.stem.in_channels, -1)
