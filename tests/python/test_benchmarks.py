@@ -112,5 +112,5 @@ def test_the_loss_curves_fall_together(ensemble, tmp_path, run_example):
     output = run_example(convergence.__name__, *files, *options, "--device=cpu")
     rows = [list(map(float, line.split())) for line in output.out.splitlines()[1:]]
     assert [step for step, *_ in rows] == list(range(1, 11))
-    assert all(fused == pytest.approx(stock, rel=0.01) for _, fused, stock, *_ in rows)
+    assert all(row[1:3] == pytest.approx(row[3:], rel=0.01) for row in rows)
     assert rows[-1][1] < rows[0][1]
