@@ -8,6 +8,7 @@
 #include "cpu/instruction_sets.hpp"
 #include "cpu/parallel.hpp"
 #include "cpu/source_kernels.hpp"
+#include "cpu/spectral_weight_gradient.hpp"
 #include "cpu/statistics.hpp"
 #include "cpu/weight_gradient.hpp"
 
@@ -33,13 +34,12 @@ class CpuKernels final : public Kernels {
   [[nodiscard]] std::size_t conv_gradients_workspace_bytes(
       const Problem& problem, const ConvGradientArgs& args,
       const Context& /*context*/) const override {
-    return for_each_gradient(problem, args, nullptr, [](const auto& /*gradient*/) {});
+    return run_gradients(problem, args, nullptr);
   }
 
   void conv_gradients(const Problem& problem, const ConvGradientArgs& args,
                       const Context& context) const override {
-    for_each_gradient(problem, args, context.workspace,
-                      [&](const auto& gradient) { gradient.run(context); });
+    run_gradients(problem, args, &context);
   }
 
   void activation_gradient(const Problem& problem, Activation activation, ActivationEnd end,
@@ -66,23 +66,35 @@ class CpuKernels final : public Kernels {
   }
 
  private:
-  /// Calls action(gradient) for each in turn. Returns the workspace that they share.
-  template <class Action>
-  std::size_t for_each_gradient(const Problem& problem, ConvGradientArgs args, void* workspace,
-                                const Action& action) const {
+  /// Returns the workspace that they share. Without a context it only measures that.
+  std::size_t run_gradients(const Problem& problem, ConvGradientArgs args,
+                            const Context* context) const {
+    void* const workspace = context == nullptr ? nullptr : context->workspace;
+    const auto run = [&](const auto& gradient) {
+      if (context != nullptr) gradient.run(*context);
+    };
     const pass::Derivation source = source_.value_or(plain_source(problem, args.weight));
     args.weight = source.source;
     const ConvJob forth = forward_job(micro_, problem, source, args.x, args.saved_norm);
     const ConvJob back = input_gradient_job(micro_, problem, source, args.dy);
-    std::array<WorkspaceCarver, 3> carvers{WorkspaceCarver(workspace), WorkspaceCarver(workspace),
-                                           WorkspaceCarver(workspace)};
+    WorkspaceCarver for_spectra(workspace);
+    WorkspaceCarver for_weights(workspace);
+    WorkspaceCarver for_bias(workspace);
+    WorkspaceCarver for_input(workspace);
+    // The direct form sums the bias on its way. The other two take the weights from it.
     if (source.is_transposed) {
       // Its weights lie in the order of the input gradient's convolution, so x and dy change roles.
-      action(WeightGradient(back, forth.input, std::exchange(args.dweight, {}), {}, carvers[0]));
+      run(WeightGradient(back, forth.input, std::exchange(args.dweight, {}), {}, for_weights));
+    } else if (const auto plan = args.dweight.data ? plan_spectral_gradient(forth) : std::nullopt) {
+      const MutableArray dweight = std::exchange(args.dweight, {});
+      const SpectralWeightGradient spectral(forth, back.input, *plan, for_spectra);
+      if (context == nullptr || !spectral.run(dweight, *context)) {
+        run(WeightGradient(forth, back.input, dweight, {}, for_weights));
+      }
     }
-    action(WeightGradient(forth, back.input, args.dweight, args.dbias, carvers[1]));
-    action(InputGradient(back, problem, args, carvers[2]));
-    return std::max({carvers[0].used(), carvers[1].used(), carvers[2].used()});
+    run(WeightGradient(forth, back.input, args.dweight, args.dbias, for_bias));
+    run(InputGradient(back, problem, args, for_input));
+    return std::max({for_spectra.used(), for_weights.used(), for_bias.used(), for_input.used()});
   }
 
   const Microkernels& micro_;

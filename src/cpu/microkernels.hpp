@@ -234,6 +234,8 @@ struct Microkernels {
                             float* spectrum);
   void (*transform_back)(const Fourier& fourier, const float* spectrum, float* values);
   void (*spectral_tile)(const SpectralTile& tile);
+  /// The same with input[group][channel][part][segment], for a sum over the real segments.
+  void (*spectral_gradient_tile)(const SpectralTile& tile);
   /// totals[t] += the sum over rows of gains[row] * |rows[row][t]|, for whole vectors of t.
   void (*add_magnitudes)(const float* rows, std::int64_t row_stride, const float* gains,
                          std::int64_t row_count, std::int64_t positions, float* totals);

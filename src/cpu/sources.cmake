@@ -5,6 +5,7 @@ target_sources(atrous PRIVATE
   src/cpu/dot_form.cpp
   src/cpu/fma_peak.cpp
   src/cpu/forward.cpp
+  src/cpu/fourier_tree.cpp
   src/cpu/input_gradient.cpp
   src/cpu/instruction_sets.cpp
   src/cpu/kernels.cpp
@@ -12,6 +13,7 @@ target_sources(atrous PRIVATE
   src/cpu/scratch.cpp
   src/cpu/spectral_form.cpp
   src/cpu/spectral_plan.cpp
+  src/cpu/spectral_weight_gradient.cpp
   src/cpu/staging.cpp
   src/cpu/statistics.cpp
   src/cpu/weight_gradient.cpp)

@@ -1,12 +1,11 @@
 #include "cpu/spectral_form.hpp"
 
 #include <bitset>
-#include <cmath>
-#include <numbers>
 #include <numeric>
 #include <utility>
 
 #include "cpu/direct_form.hpp"
+#include "cpu/fourier_tree.hpp"
 #include "cpu/parallel.hpp"
 #include "cpu/scratch.hpp"
 
@@ -24,24 +23,6 @@ constexpr int64_t max_prefetched_values = 1 << 17;  // More would push the spect
 constexpr int64_t panel_channels = 64;              // Longer runs of additions would lose accuracy.
 constexpr int64_t filter_task_channels = 256;
 constexpr int64_t filter_chunk_floats = 256;
-
-const FourierNode* fourier_tree() {
-  static const auto tree = [] {
-    constexpr int64_t count = max_fourier_length / 2;
-    std::array<double, count> angles{0, std::numbers::pi / 4};
-    std::array<FourierNode, count> nodes{};
-    for (int64_t node = 1; node < count; ++node) {
-      if (node > 1) angles[node] = (angles[node / 2] + (node % 2 == 0 ? 0 : std::numbers::pi)) / 2;
-      const auto real = static_cast<float>(std::cos(angles[node]));
-      const auto imaginary = static_cast<float>(std::sin(angles[node]));
-      const double square = double{real} * real + double{imaginary} * imaginary;
-      nodes[node] = {{real, imaginary},
-                     {static_cast<float>(real / square), static_cast<float>(-imaginary / square)}};
-    }
-    return nodes;
-  }();
-  return tree.data();
-}
 
 }  // namespace
 

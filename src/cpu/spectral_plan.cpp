@@ -22,6 +22,9 @@ constexpr int64_t cached_floats = 160 << 10;
 constexpr int64_t max_task_floats = 2 << 20;
 constexpr int64_t max_round_floats = 4 << 20;  // A round's filters stay in L3.
 constexpr int64_t max_block_channels = 512;
+/// Of the weight gradient: input and output channels.
+constexpr std::array<std::array<int64_t, 2>, 4> gradient_blocks{
+    {{64, 64}, {32, 64}, {32, 32}, {16, 32}}};
 
 /// With an odd task left over, and threads that do not end together.
 double with_idle_time(int64_t tasks, double cycles) {
@@ -117,6 +120,41 @@ class Candidates {
   double products_;
 };
 
+struct GradientCandidate {
+  SpectralGradientPlan plan;
+  double cycles;
+};
+
+GradientCandidate gradient_candidate(const ConvJob& job, int64_t length, int64_t block_channels,
+                                     int64_t block_outputs) {
+  constexpr int64_t wanted_tasks = 16;
+  constexpr int64_t tile_segments = 16;
+  const ConvShape& shape = job.shape;
+  const int64_t dilation = job.input.dilation;
+  const int64_t hop = length * dilation - job.input.span();
+  const int64_t row_hops = ceil_div(shape.out_length, hop);
+  const Partition tiles(row_hops, tile_segments / dilation);
+  const int64_t channel_blocks = ceil_div(shape.in_channels, block_channels);
+  const int64_t output_blocks = ceil_div(shape.out_channels, block_outputs);
+  const int64_t tile_count = shape.batch * tiles.count();
+  const Partition shares(
+      tile_count, ceil_div(tile_count, ceil_div(wanted_tasks, channel_blocks * output_blocks)));
+
+  const int64_t out_groups = ceil_div(shape.out_channels, job.micro.lanes);
+  const auto groups = static_cast<double>(
+      ceil_div(shape.in_channels, job.micro.lanes) * output_blocks + out_groups * channel_blocks);
+  const auto sums = static_cast<double>(length * shape.in_channels * out_groups);
+  const auto segments = static_cast<double>(shape.batch * row_hops * dilation);
+  const double each_value = copy_cycles + transpose_cycles + transform_cycles + spill_cycles;
+  const double cycles =
+      segments * (1.5 * sums * lone_group_cycles +
+                  groups * (static_cast<double>(length) * each_value + segment_cycles)) +
+      sums * (static_cast<double>(tile_count) * spill_cycles +
+              static_cast<double>(shares.count()) * filter_cycles);
+  return {{length, tiles.part_size() * hop, shares.part_size(), block_channels, block_outputs},
+          with_idle_time(shares.count() * channel_blocks * output_blocks, cycles)};
+}
+
 /// An output that reads only padding must be exactly its bias.
 bool every_output_reads_input(const ConvJob& job) {
   const ConvInput& input = job.input;
@@ -145,6 +183,34 @@ std::optional<SpectralPlan> plan_spectral_form(const ConvJob& job) {
         }
       }
       limit = block / 2;
+    }
+  }
+  return best;
+}
+
+std::optional<SpectralGradientPlan> plan_spectral_gradient(const ConvJob& job) {
+  const ConvShape& shape = job.shape;
+  const ConvInput& input = job.input;
+  // A tap that reads only padding must get exactly zero.
+  const bool all_taps_are_live = input.live_taps({0, shape.out_length}).size == input.kernel_size;
+  if (shape.batch == 0 || shape.phases > 1 || !all_taps_are_live) return {};
+  const bool has_pairs = input.type == DataType::bf16 && job.micro.bf16 != nullptr;
+  double least =
+      static_cast<double>(shape.batch * shape.out_length) *
+      static_cast<double>(job.weight_stride() * ceil_div(shape.out_channels, job.micro.lanes)) *
+      (has_pairs ? paired_cycles : product_cycles);
+  std::optional<SpectralGradientPlan> best;
+  for (int64_t length = min_fourier_length; length <= max_fourier_length; length *= 2) {
+    if (length < input.kernel_size + 4 || length > 12 * input.kernel_size) continue;
+    for (const auto [channels, outputs] : gradient_blocks) {
+      const int64_t sums =
+          length * channels * std::min(outputs, round_up(shape.out_channels, max_lanes));
+      const int64_t spectra = length * input.dilation * 2 * (channels + outputs);
+      if (2 * sums > cached_floats || spectra > max_task_floats) continue;
+      const auto [plan, cycles] = gradient_candidate(job, length, channels, outputs);
+      if (cycles >= least) continue;
+      least = cycles;
+      best = plan;
     }
   }
   return best;

@@ -22,4 +22,15 @@ struct SpectralPlan {
 /// The fastest plan, or none if the direct form is faster.
 std::optional<SpectralPlan> plan_spectral_form(const ConvJob& job);
 
+/// How the weight gradient's spectral form cuts a job, with segments and tiles as above.
+struct SpectralGradientPlan {
+  int64_t length;
+  int64_t tile_size;
+  int64_t share_tiles;
+  int64_t block_channels;  ///< These two are whole vectors.
+  int64_t block_outputs;
+};
+
+std::optional<SpectralGradientPlan> plan_spectral_gradient(const ConvJob& job);
+
 }  // namespace atrous::cpu

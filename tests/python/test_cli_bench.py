@@ -254,7 +254,7 @@ def test_the_cpus_floor_leaves_out_padding_and_what_spectra_save(taps, share, di
     multiply_adds = functional.conv1d(*ones, padding="same", dilation=dilation).sum().item()
     cases = (Case("", Shape(2, 3, 50, taps, dilation), "bf16", mode) for mode in MODES)
     floors = [floor_seconds(case, "cpu_avx2", True, Rates({"fp32": 2})) for case in cases]
-    assert floors == pytest.approx([n * multiply_adds for n in (share, share, 2 * share + 1)])
+    assert floors == pytest.approx([n * multiply_adds for n in (share, share, 3 * share)])
 
 
 def test_hoppers_rates_are_its_data_sheets(monkeypatch):

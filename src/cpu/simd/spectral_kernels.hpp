@@ -11,7 +11,7 @@ inline constexpr int spectral_tile_groups = conv_tile_channels / 4;
 
 /// Three real products make a complex one:
 /// (a + ib)(c - id) = ac + bd + i((a + b)(c - d) - ac + bd)
-template <int segments, int groups>
+template <int channel_step, int segment_step, int segments, int groups>
 [[gnu::flatten, gnu::noinline]] void spectral_tile_of(const SpectralTile& tile) {
   Floats sums[segments][groups][input_parts] = {};
   const int64_t group_stride = tile.weight_group_stride;
@@ -20,7 +20,8 @@ template <int segments, int groups>
   for (int64_t first = 0; first < tile.channels; first += lanes) {
     const float* input = tile.input + first / lanes * tile.input_group_stride;
     const int64_t left = tile.channels - first;
-    for (const float* const end = input + (left < lanes ? left : lanes); input != end; ++input) {
+    const float* const end = input + (left < lanes ? left : lanes) * channel_step;
+    for (; input != end; input += channel_step) {
       prefetch(upcoming, 0);
       upcoming += lanes;
       Floats parts[groups][input_parts];
@@ -35,7 +36,7 @@ template <int segments, int groups>
       for (int part = 0; part < input_parts; ++part) {
 #pragma GCC unroll 4
         for (int s = 0; s < segments; ++s) {
-          const Floats value = broadcast(input[(s * input_parts + part) * lanes]);
+          const Floats value = broadcast(input[s * segment_step + part * lanes]);
 #pragma GCC unroll 2
           for (int g = 0; g < groups; ++g) {
             sums[s][g][part] = multiply_add(value, parts[g][part], sums[s][g][part]);
@@ -61,16 +62,19 @@ template <int segments, int groups>
   }
 }
 
-/// Takes the smallest register tile that serves.
-template <int segments = spectral_tile_segments, int groups = spectral_tile_groups>
+/// Takes the smallest register tile that serves. The steps are the input's.
+template <int channel_step, int segment_step, int segments = spectral_tile_segments,
+          int groups = spectral_tile_groups>
 inline void spectral_tile(const SpectralTile& tile) {
   if constexpr (segments > 1) {
-    if (tile.segments < segments) return spectral_tile<segments - 1, groups>(tile);
+    if (tile.segments < segments)
+      return spectral_tile<channel_step, segment_step, segments - 1, groups>(tile);
   }
   if constexpr (groups > 1) {
-    if (tile.output_groups < groups) return spectral_tile<segments, groups - 1>(tile);
+    if (tile.output_groups < groups)
+      return spectral_tile<channel_step, segment_step, segments, groups - 1>(tile);
   }
-  spectral_tile_of<segments, groups>(tile);
+  spectral_tile_of<channel_step, segment_step, segments, groups>(tile);
 }
 
 [[gnu::flatten]] inline void add_magnitudes(const float* rows, int64_t row_stride,

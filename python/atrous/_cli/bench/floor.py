@@ -49,8 +49,7 @@ def arithmetic_of(case: Case, backend: str, tf32: bool) -> list[Arithmetic]:
     if backend.startswith("cpu"):
         direct = 0.5 if (backend, case.dtype) == ("cpu_avx512", "bf16") else 1
         spectral = _SPECTRAL_PRODUCTS / case.shape.kernel_size
-        forward = input_gradient = Arithmetic("fp32", min(direct, spectral))
-        weight_gradient = Arithmetic("fp32", direct)
+        forward = input_gradient = weight_gradient = Arithmetic("fp32", min(direct, spectral))
     elif case.dtype != "fp32":
         forward = input_gradient = weight_gradient = Arithmetic(case.dtype)
     else:
