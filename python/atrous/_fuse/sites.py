@@ -8,7 +8,7 @@ from atrous._fuse.steps import Site
 from atrous._layer import Layer
 
 _NO_NETWORK_STEP = "docs/fuse.md lists the steps that a network takes."
-_NAMES = {"spelled_norm": "norm"}
+_NAMES = {"spelled_norm": "norm", "total": "sum"}
 
 
 def describe_block(layer: Layer, has_norm: bool, adds: bool) -> str:
