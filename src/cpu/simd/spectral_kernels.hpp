@@ -11,7 +11,7 @@ inline constexpr int spectral_tile_groups = conv_tile_channels / 4;
 
 /// Three real products make a complex one:
 /// (a + ib)(c - id) = ac + bd + i((a + b)(c - d) - ac + bd)
-template <int channel_step, int segment_step, int segments, int groups>
+template <int64_t channel_step, int64_t segment_step, int segments, int groups>
 [[gnu::flatten, gnu::noinline]] void spectral_tile_of(const SpectralTile& tile) {
   Floats sums[segments][groups][input_parts] = {};
   const int64_t group_stride = tile.weight_group_stride;
@@ -63,7 +63,7 @@ template <int channel_step, int segment_step, int segments, int groups>
 }
 
 /// Takes the smallest register tile that serves. The steps are the input's.
-template <int channel_step, int segment_step, int segments = spectral_tile_segments,
+template <int64_t channel_step, int64_t segment_step, int segments = spectral_tile_segments,
           int groups = spectral_tile_groups>
 inline void spectral_tile(const SpectralTile& tile) {
   if constexpr (segments > 1) {
