@@ -57,7 +57,9 @@ def of_a_lone_convolution(
 
 def trains_alone(x: Tensor, geometry: Geometry | None) -> bool:
     """Whether a network of one layer pays. A block, or PyTorch, takes less of the host."""
-    return x.is_cpu and geometry is not None and not geometry.fits_a_block
+    if not x.is_cpu or geometry is None or geometry.fits_a_block:
+        return False
+    return x.dim() == 3 and x.size(1) > 1  # A stem on raw audio has too little to multiply.
 
 
 def of_a_linear_layer(
