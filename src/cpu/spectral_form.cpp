@@ -258,7 +258,7 @@ SpectralForm::SpectralForm(const ConvJob& job, const SpectralPlan& plan)
       tiles_(
           job.shape.batch, job.shape.out_length,
           {.tile_size = plan.tile_size, .shared_length = 0, .position_multiple = plan.tile_size}),
-      hop_(plan.length * job.input.dilation - job.input.span()),
+      hop_(hop_of(job.input, plan.length)),
       filter_frequency_stride_(
           padded_stride(job.shape.in_channels * complex_parts * job.micro.lanes)),
       filter_group_stride_(padded_stride(plan.length / 2 * filter_frequency_stride_)) {}

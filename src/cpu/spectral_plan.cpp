@@ -54,7 +54,7 @@ class Candidates {
         dilation_(job.input.dilation),
         span_(job.input.span()),
         length_(length),
-        hop_(length * dilation_ - span_),
+        hop_(hop_of(job.input, length)),
         row_hops_(ceil_div(shape_.out_length, hop_)),
         in_groups_(ceil_div(shape_.in_channels, lanes_)),
         out_groups_(ceil_div(shape_.out_channels, lanes_)),
@@ -131,7 +131,7 @@ GradientCandidate gradient_candidate(const ConvJob& job, int64_t length, int64_t
   constexpr int64_t tile_segments = 16;
   const ConvShape& shape = job.shape;
   const int64_t dilation = job.input.dilation;
-  const int64_t hop = length * dilation - job.input.span();
+  const int64_t hop = hop_of(job.input, length);
   const int64_t row_hops = ceil_div(shape.out_length, hop);
   const Partition tiles(row_hops, tile_segments / dilation);
   const int64_t channel_blocks = ceil_div(shape.in_channels, block_channels);
@@ -155,6 +155,11 @@ GradientCandidate gradient_candidate(const ConvJob& job, int64_t length, int64_t
           with_idle_time(shares.count() * channel_blocks * output_blocks, cycles)};
 }
 
+/// A shorter segment is nearly all overlap, and a longer one has little overlap left to save.
+bool is_worth_pricing(int64_t length, int64_t taps) {
+  return length >= taps + 4 && length <= 12 * taps;
+}
+
 /// An output that reads only padding must be exactly its bias.
 bool every_output_reads_input(const ConvJob& job) {
   const ConvInput& input = job.input;
@@ -171,7 +176,7 @@ std::optional<SpectralPlan> plan_spectral_form(const ConvJob& job) {
   std::optional<SpectralPlan> best;
   double least = direct_cycles(job);
   for (int64_t length = min_fourier_length; length <= max_fourier_length; length *= 2) {
-    if (length < taps + 4 || length > 12 * taps) continue;
+    if (!is_worth_pricing(length, taps)) continue;
     const Candidates candidates(job, length);
     for (int64_t limit = max_block_channels; limit >= panel && candidates.least_cycles() < least;) {
       const int64_t block = round_up(Partition(job.shape.out_channels, limit).part_size(), panel);
@@ -201,7 +206,7 @@ std::optional<SpectralGradientPlan> plan_spectral_gradient(const ConvJob& job) {
       (has_pairs ? paired_cycles : product_cycles);
   std::optional<SpectralGradientPlan> best;
   for (int64_t length = min_fourier_length; length <= max_fourier_length; length *= 2) {
-    if (length < input.kernel_size + 4 || length > 12 * input.kernel_size) continue;
+    if (!is_worth_pricing(length, input.kernel_size)) continue;
     for (const auto [channels, outputs] : gradient_blocks) {
       const int64_t sums =
           length * channels * std::min(outputs, round_up(shape.out_channels, max_lanes));

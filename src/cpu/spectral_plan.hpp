@@ -8,6 +8,11 @@ namespace atrous::cpu {
 
 inline constexpr int64_t max_task_tiles = 32;
 
+/// The positions that a segment of each residue gives together.
+inline int64_t hop_of(const ConvInput& input, int64_t length) {
+  return length * input.dilation - input.span();
+}
+
 /// How the spectral form cuts a job. A segment is `length` inputs, one dilation apart, and gives
 /// `length - kernel_size + 1` outputs. A tile holds whole segments of every residue of the
 /// dilation.

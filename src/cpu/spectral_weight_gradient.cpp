@@ -27,7 +27,8 @@ class SpectralWeightGradient::Task {
   [[nodiscard]] bool transform_back(float* dweight) const;
 
  private:
-  /// Calls transform(first value, group of channels, segment) for each segment of a window.
+  /// Calls transform(first value, index) for each segment of a window. Each group of channels
+  /// has `most_segments_` indices.
   template <class Transform>
   void for_each_segment(const ConvInput& input, Tile window, Range channels, int64_t hops,
                         const Transform& transform) const;
@@ -191,7 +192,7 @@ SpectralWeightGradient::SpectralWeightGradient(const ConvJob& job, const ConvInp
     : job_(job),
       dy_(dy),
       plan_(plan),
-      hop_(plan.length * job.input.dilation - job.input.span()),
+      hop_(hop_of(job.input, plan.length)),
       tiles_(
           job.shape.batch, job.shape.out_length,
           {.tile_size = plan.tile_size, .shared_length = 0, .position_multiple = plan.tile_size}),

@@ -9,6 +9,7 @@
 #include "cpu/convolution.hpp"
 #include "cpu/instruction_sets.hpp"
 #include "support/block.hpp"
+#include "support/cpu_job.hpp"
 
 namespace atrous::test {
 namespace {
@@ -53,14 +54,6 @@ Values sums_of(const Form& form, Block& block) {
   form.run(block.weight.array(), static_cast<float*>(workspace.context().workspace), {keep, {}},
            {});
   return sums;
-}
-
-cpu::ConvJob job_of(Block& block, Backend backend) {
-  const Problem& problem = block.problem;
-  return {
-      *cpu::find_microkernels(backend),
-      cpu::forward_input(problem, block.x.signal(), nullptr),
-      {problem.batch, problem.in_channels, problem.out_channels, problem.output_length(), false}};
 }
 
 /// Judges each output by its own terms, so that a large neighbour excuses nothing.

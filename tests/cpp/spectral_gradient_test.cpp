@@ -1,17 +1,12 @@
 // The spectral form of the CPU's weight gradient, and the inputs that it must refuse.
 #include <cmath>
 
-#include "cpu/instruction_sets.hpp"
 #include "cpu/spectral_weight_gradient.hpp"
 #include "support/block.hpp"
+#include "support/cpu_job.hpp"
 
 namespace atrous::test {
 namespace {
-
-cpu::ConvJob job_of(Block& block, Backend backend) {
-  return cpu::forward_job(*cpu::find_microkernels(backend), block.problem,
-                          cpu::plain_source(block.problem), block.x.signal(), nullptr);
-}
 
 bool writes_dweight(Block& block, Backend backend, const cpu::SpectralGradientPlan& plan) {
   const cpu::ConvJob job = job_of(block, backend);
