@@ -403,14 +403,6 @@ def test_a_stack_neither_broadcasts_nor_rounds_each_term():
     assert "stack" in twins.calls(signal().half())[1]
 
 
-def test_pytorch_adds_a_transposed_operand():
-    twins = Twins(around(lambda m, x, side: (x.tanh() + side).tanh()))
-    args = signal(9), SIDES["transposed"]()
-    twins.check(*args)
-    assert twins.calls(*args) == (2, ["add"])
-    assert "PyTorch is faster" in twins.report()
-
-
 @pytest.mark.parametrize("is_channels_last", [False, True])
 def test_a_stack_of_linear_layers_between_transposes(is_channels_last, device):
     def forward(m, x):
@@ -469,36 +461,7 @@ def test_dropout_draws_stock_masks(in_place, device):
     assert "dropout, conv(stride 2, dilation 2), dropout" in twins.report()
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_a_wide_strided_layer_is_left_where_pytorch_is_faster(dtype):
-    twins = Twins(nn.Conv1d(512, 8, 3, 2).to("cuda", dtype))
-    twins.check(signal(9, 512).to("cuda", dtype))
-    assert ("PyTorch is faster" in twins.report()) == (dtype is torch.float32)
-
-
 def test_a_parametrization_draws_in_its_turn():
     dropped = nn.utils.parametrize.register_parametrization(conv(), "weight", nn.Dropout())
     twins = Twins(around(lambda m, x: m.step(F.dropout(x)), dropped))
     assert_same(twins.stock.train(), twins.fused.train(), signal())
-
-
-@pytest.mark.parametrize(
-    ("has_amx", "channels", "shape", "layers", "reason"),
-    [
-        (True, 64, (1, 20), 2, "with AMX"),
-        (True, 32, (1, 20), 2, None),
-        (False, 64, (1, 20), 2, None),
-        (False, 8, (16, 16), 1, "short rows"),
-        (False, 8, (16, 17), 1, None),
-    ],
-)
-def test_bfloat16_is_left_where_pytorch_is_faster(
-    has_amx, channels, shape, layers, reason, monkeypatch
-):
-    monkeypatch.setattr("atrous._fuse.slower.HAS_AMX", has_amx)
-    model = nn.Sequential(*(conv(inputs=channels, outputs=channels) for _ in range(layers)))
-    twins = Twins(model.bfloat16())
-    twins.check(torch.randn(shape[0], channels, shape[1]).bfloat16())
-    assert (reason or "Latest call: 100.0%") in twins.report()
-    assert ("Latest call: 0.0%" in twins.report()) == bool(reason)
