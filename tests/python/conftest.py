@@ -4,8 +4,10 @@ import sys
 
 import pytest
 import torch
+from torch.nn import functional
 
 import atrous
+from atrous._cli.reference import without_cudnn
 
 pytest.register_assert_rewrite("block_cases")
 
@@ -23,6 +25,11 @@ GPU_TARGETS = [pytest.param(name, marks=pytest.mark.gpu) for name in TARGETS if 
 CPU_TARGETS = [name for name in TARGETS if "cpu" in name]
 
 
+def pytest_addoption(parser):
+    reason = "Keep cuDNN out of stock's conv1d: some of its kernels crash under racecheck."
+    parser.addoption("--without-cudnn", action="store_true", help=reason)
+
+
 def pytest_configure():
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", "1"))
     torch.set_num_threads(max(1, torch.get_num_threads() // workers))
@@ -38,6 +45,13 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _stock_convolutions(request, monkeypatch):
+    """Switching cuDNN off for the whole test would also switch off TF32, and so the chains."""
+    if request.config.getoption("--without-cudnn"):
+        monkeypatch.setattr(functional, "conv1d", without_cudnn()(functional.conv1d))
 
 
 def force(name):
