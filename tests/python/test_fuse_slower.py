@@ -28,13 +28,14 @@ def test_a_wide_strided_layer_is_left_where_pytorch_is_faster(dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernel_size", [3, 4])
-def test_large_uneven_strides_are_left_to_pytorch_in_training(kernel_size):
+def test_one_wide_tap_a_phase_is_left_to_pytorch_in_training(kernel_size):
     layers = nn.Conv1d(4, 512, 3), nn.GELU(), nn.Conv1d(512, 512, kernel_size, 2)
     twins = Twins(nn.Sequential(*layers).cuda())
-    for length in (30, 30_000, 31):
-        x = torch.randn(2, 4, length, device="cuda")
-        torch.testing.assert_close(twins.fused(x), twins.stock(x))
-        assert ("PyTorch is faster" in twins.report()) == (kernel_size == 3 and length == 30_000)
+    x = torch.randn(2, 4, 30, device="cuda")
+    for trains in (True, False):
+        with torch.set_grad_enabled(trains):
+            torch.testing.assert_close(twins.fused(x), twins.stock(x))
+        assert ("PyTorch is faster" in twins.report()) == (trains and kernel_size == 3)
 
 
 @pytest.mark.parametrize(

@@ -89,9 +89,7 @@ class NetworkStep:
         try:
             factors = [(x.shape, x.dtype) for x in parameters[: self._stretch.factor_count]]
             use = bool(trains), self._stretch.has_linear_layers and _all_may_use_tf32()
-            is_sized = trains and self._stretch.has_strides and signals[0].is_cuda
-            size = signals[0].numel().bit_length() if is_sized else None
-            key = describe(signals), sizes, tuple(settings), narrow, use, size, *factors
+            key = describe(signals), sizes, tuple(settings), narrow, use, *factors
         except (RuntimeError, AttributeError):  # Such as for a nested tensor, or None.
             return None
         if (plan := self._plans.get(key, _UNKNOWN)) is _UNKNOWN:
@@ -162,7 +160,7 @@ class NetworkStep:
         return plan.trainer
 
     def _plan(self, key: tuple[Any, ...], signals: Sequence[Tensor], values: list[Any]) -> Any:
-        described, sizes, settings, narrow, (trains, tf32), size = key[:6]
+        described, sizes, settings, narrow, (trains, tf32) = key[:5]
         operands = [Operand(*fields) for fields in described]
         pairs = zip(signals, operands, strict=True)
         main = next((x for x, of in pairs if of.has_batch and of.dtype in KERNEL_TYPES), None)
@@ -179,7 +177,6 @@ class NetworkStep:
                 is_autocast=narrow is not None,
                 trains=trains,
                 linear_may_use_tf32=tf32,
-                shapes=() if size is None else [x.shape for x in signals],
             )
             translation = Translation(self._stretch, setting)
             translation.run()

@@ -1,6 +1,5 @@
 """The shapes that PyTorch runs faster than our kernels. docs/fuse.md has the measurements."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -16,7 +15,6 @@ _FILLS_AMX = 64  # Channels, on both sides.
 _SHORT_ROW, _LARGE_BATCH = 16, 16
 _WIDE = 512  # Channels.
 _MOST_LINEAR_WEIGHTS = 2**20
-_HIDDEN_BY_THE_HOST = 2**34  # Multiply-adds.
 
 _WIDE_STRIDE = Obstacle(
     "PyTorch is faster for a wide, strided float32 layer", "Use float16 or bfloat16."
@@ -58,18 +56,11 @@ def of_a_lone_convolution(
 
 
 def of_a_trained_layer(
-    dtype: torch.dtype,
-    device: torch.device,
-    filters: Sequence[int],
-    geometry: Geometry,
-    positions: int,
+    dtype: torch.dtype, device: torch.device, filters: Sequence[int], geometry: Geometry
 ) -> Obstacle | None:
-    """Training copies the input for each tap of a strided layer whose phases have unequal taps."""
-    is_large = math.prod(filters) * positions // geometry.stride > _HIDDEN_BY_THE_HOST
-    is_uneven = filters[2] % geometry.stride != 0
-    return (
-        of_a_lone_convolution(dtype, device, filters, geometry) if is_large and is_uneven else None
-    )
+    """With one tap a phase, training stages each value for too little arithmetic."""
+    has_one_tap = filters[2] < 2 * geometry.stride
+    return of_a_lone_convolution(dtype, device, filters, geometry) if has_one_tap else None
 
 
 def trains_alone(x: Tensor, geometry: Geometry | None) -> bool:

@@ -44,8 +44,6 @@ class Stretch:
         self.norms = [operation.norm for operation in operations if operation.norm is not None]
         layers = [operation for operation in operations if operation.name in ("conv", "linear")]
         self.lone_layer = layers[0] if len(layers) == 1 else None
-        geometries = [layer.options.get("geometry") for layer in layers]
-        self.has_strides = any(found is not None and found.stride > 1 for found in geometries)
         self.has_dropout = any(operation.name == "dropout" for operation in operations)
         self.has_linear_layers = any(operation.name == "linear" for operation in operations)
 
@@ -83,7 +81,6 @@ class Setting(NamedTuple):
     is_autocast: bool = False
     trains: bool = False
     linear_may_use_tf32: bool = False  # Set only where there are linear layers.
-    shapes: Sequence[Sequence[int]] = ()  # The signals', if the speed depends on their size.
     is_frozen: bool = False  # Layouts don't matter, and parameters are prepared only once.
 
 

@@ -126,9 +126,8 @@ class Translation(Arithmetic):
         self._refuse_if(slower.of_any_layer(dtype, device, shape))
         if len(self._stretch.operations) == 1:
             self._refuse_if(slower.of_a_lone_convolution(dtype, device, shape, geometry))
-        if shapes := self._setting.shapes:
-            positions = shapes[0][0] * self.lengths.evaluate([x.length], shapes)[0]
-            self._refuse_if(slower.of_a_trained_layer(dtype, device, shape, geometry, positions))
+        if self._setting.trains:
+            self._refuse_if(slower.of_a_trained_layer(dtype, device, shape, geometry))
         dilation, left, right = found.layer[:3]
         found = found._replace(layer=Layer(dilation, left + padding[0], right + padding[1], pre))
         layer, stride, form = found
