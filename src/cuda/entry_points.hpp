@@ -12,12 +12,14 @@ class Kernels;
 
 namespace atrous::cuda::sm80 {
 std::size_t forward_workspace_bytes(const Problem& problem, const Context& context);
-void forward(const Problem& problem, const ForwardArgs& args, const Context& context);
+void forward(const Problem& problem, const ForwardArgs& args, const Context& context,
+             bool flips_weights = false);
 const Kernels& kernels();
 }  // namespace atrous::cuda::sm80
 
 namespace atrous::cuda::sm90 {
 std::size_t forward_workspace_bytes(const Problem& problem, const Context& context);
-void forward(const Problem& problem, const ForwardArgs& args, const Context& context);
+void forward(const Problem& problem, const ForwardArgs& args, const Context& context,
+             bool flips_weights = false);
 const Kernels& kernels();
 }  // namespace atrous::cuda::sm90

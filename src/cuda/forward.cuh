@@ -61,9 +61,11 @@ void run_forward(const Problem& problem, const ForwardArgs& args, const plan::Co
 }
 
 template <class Arch>
-void forward(const Problem& problem, const ForwardArgs& args, const Context& context) {
+void forward(const Problem& problem, const ForwardArgs& args, const Context& context,
+             bool flips_weights) {
   const plan::Machine machine = current_machine<Arch>(context);
   plan::ConvShape shape = plan::forward_shape(problem);
+  shape.flips_weights = flips_weights;
   if (args.residual.data != nullptr) {
     shape.addend = args.residual.data == args.x.data ? plan::Addend::input : plan::Addend::other;
   }
@@ -73,7 +75,7 @@ void forward(const Problem& problem, const ForwardArgs& args, const Context& con
   const auto weight_bits = reinterpret_cast<std::intptr_t>(args.weight.data) |
                            problem.in_channels * problem.kernel_size * shape.element_bytes;
   shape.has_plain_weights =
-      args.weight.type == problem.type && weight_bits % plan::chunk_bytes == 0;
+      !flips_weights && args.weight.type == problem.type && weight_bits % plan::chunk_bytes == 0;
   const plan::ConvPlan plan = plan::plan_conv(shape, machine);
   with_element_type(problem.type, [&]<class T>(T) {
     run_forward<Arch, T>(problem, args, shape, machine, plan, context);

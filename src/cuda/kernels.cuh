@@ -16,16 +16,24 @@ class GpuKernels final : public Kernels {
 
   void forward(const Problem& problem, const ForwardArgs& args,
                const Context& context) const override {
-    Forward(problem, args, context);
+    Forward(problem, args, context, false);
   }
 
   std::size_t conv_gradients_workspace_bytes(const Problem& problem, const ConvGradientArgs& args,
                                              const Context& context) const override {
-    return plan_backward(problem, args, context, nullptr).bytes;
+    const auto layer = layer_for_dx(problem, args);
+    return std::max(plan_backward(problem, layer ? without_dx(args) : args, context, nullptr).bytes,
+                    layer ? ForwardWorkspaceBytes(*layer, context) : 0);
   }
 
   void conv_gradients(const Problem& problem, const ConvGradientArgs& args,
                       const Context& context) const override {
+    if (const auto layer = layer_for_dx(problem, args)) {
+      Forward(*layer,
+              {.x = args.dy, .weight = args.weight, .residual = args.dx_addend, .y = args.dx},
+              context, true);
+      return conv_gradients(problem, without_dx(args), context);
+    }
     const BackwardPlan plan = plan_backward(problem, args, context, context.workspace);
     with_element_type(problem.type, [&]<class T>(T) {
       run_conv_gradients<Arch, T>(problem, args, plan, context);
@@ -59,6 +67,14 @@ class GpuKernels final : public Kernels {
   }
 
  private:
+  static std::optional<Problem> layer_for_dx(const Problem& problem, const ConvGradientArgs& args) {
+    return args.dx.data == nullptr ? std::nullopt : plan::input_gradient_layer(problem);
+  }
+  static ConvGradientArgs without_dx(ConvGradientArgs args) {
+    args.dx = {};
+    return args;
+  }
+
   static BackwardPlan plan_backward(const Problem& problem, const ConvGradientArgs& args,
                                     const Context& context, void* workspace) {
     BackwardPlan plan(problem, args, current_machine<Arch>(context));

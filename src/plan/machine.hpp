@@ -1,6 +1,9 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
+#include <optional>
+#include <utility>
 
 #include "atrous/problem.hpp"
 
@@ -29,8 +32,9 @@ struct ConvShape {
   int dilation = 0;
   std::int64_t pad_left = 0;  ///< May be negative.
   int element_bytes = 0;
-  int products = 1;  ///< 3 for fp32 accuracy: operands are split into two tf32 parts.
-  bool is_gradient = false;
+  int products = 1;            ///< 3 for fp32 accuracy: operands are split into two tf32 parts.
+  bool flips_weights = false;  ///< And transposes them, for the input's gradient.
+  bool is_gradient = false;    ///< The epilogue applies the derivative of the norm and `pre`.
   Addend addend = Addend::none;
   bool has_known_range = false;     ///< A norm's parameters say how large each channel should be.
   bool follows_statistics = false;  ///< Packing is then hidden behind them.
@@ -68,7 +72,7 @@ constexpr ConvShape forward_shape(const Problem& problem) {
 constexpr ConvShape input_gradient_shape(const Problem& problem) {
   const ConvShape forward = forward_shape(problem);
   ConvShape shape = forward;
-  shape.is_gradient = true;
+  shape.flips_weights = shape.is_gradient = true;
   shape.in_channels = forward.out_channels;
   shape.out_channels = forward.in_channels;
   shape.in_length = forward.out_length;
@@ -79,6 +83,22 @@ constexpr ConvShape input_gradient_shape(const Problem& problem) {
       shape.in_channels == shape.out_channels && shape.in_length == shape.out_length;
   shape.addend = may_add_dy ? Addend::input : Addend::none;
   return shape;
+}
+
+/// With nothing before the convolution, dx is this layer of dy, whose epilogue is quicker.
+constexpr std::optional<Problem> input_gradient_layer(const Problem& problem) {
+  const std::int64_t span = (problem.kernel_size - 1) * problem.dilation;
+  if (problem.norm != Norm::none || !problem.pre.is_identity() ||
+      std::max(problem.pad_left, problem.pad_right) > span) {
+    return std::nullopt;
+  }
+  Problem layer = problem;
+  std::swap(layer.in_channels, layer.out_channels);
+  layer.length = problem.output_length();
+  layer.pad_left = span - problem.pad_left;
+  layer.pad_right = span - problem.pad_right;
+  layer.mid = layer.post = {};
+  return layer;
 }
 
 }  // namespace atrous::plan

@@ -95,7 +95,7 @@ constexpr int most_items = std::numeric_limits<int>::max() / 4;
 }  // namespace
 
 ConvPlan plan_conv(const ConvShape& shape, const Machine& machine) {
-  const Planned kernel = shape.is_gradient ? Planned::input_gradient : Planned::forward;
+  const Planned kernel = shape.flips_weights ? Planned::input_gradient : Planned::forward;
   const auto plan = choose<ConvPlan>(kernel, {shape, machine});
   if (plan.tiles * plan.column_workers > most_items) throw Error("the tensor is too large");
   if (packed_chunks(shape, plan) > most_items / 2) throw Error("the weight is too large");

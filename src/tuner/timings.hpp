@@ -32,9 +32,9 @@ void for_each_number(MaybeConstTimings& timings, Visit visit) {
   [&](auto&... numbers) { (visit(numbers), ...); }(
       timings.layer, timings.kernel, shape.batch, shape.in_channels, shape.out_channels,
       shape.in_length, shape.out_length, shape.taps, shape.dilation, shape.pad_left,
-      shape.element_bytes, shape.products, shape.is_gradient, shape.addend, shape.has_known_range,
-      shape.follows_statistics, shape.has_plain_weights, machine.wgmma, machine.multiprocessors,
-      machine.shared_bytes, timings.request.has_rider);
+      shape.element_bytes, shape.products, shape.flips_weights, shape.is_gradient, shape.addend,
+      shape.has_known_range, shape.follows_statistics, shape.has_plain_weights, machine.wgmma,
+      machine.multiprocessors, machine.shared_bytes, timings.request.has_rider);
 }
 
 inline void write(std::ostream& file, const Timings& timings) {

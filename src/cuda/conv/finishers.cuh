@@ -75,7 +75,7 @@ struct GradientFinisher {
   int stretches;
 
   __device__ bool stores() const { return wants_output; }
-  __host__ __device__ bool is_plain() const { return is_relu(activation); }
+  __host__ __device__ static constexpr bool is_plain() { return true; }
 
   struct Row {
     Words norm = identity_norm();  // As loaded, so that nothing waits for it before `finish`.
@@ -97,7 +97,7 @@ struct GradientFinisher {
     __device__ void finish(const GradientFinisher& finisher, Words (&chunks)[Count],
                            const Words (*sides)[side_count], const bool (&exist)[Count]) {
       const Normalizer<T> normalize(norm);
-      const auto finish_with = [&](auto function) {
+      with_activation(finisher.activation, [&](auto function) {
 #pragma unroll
         for (int c = 0; c < Count; ++c) {
           float chunk_sum = sum;
@@ -112,12 +112,7 @@ struct GradientFinisher {
           sum = exist[c] ? chunk_sum : sum;
           centred_sum = exist[c] ? chunk_centred_sum : centred_sum;
         }
-      };
-      if (Plain || finisher.is_plain()) {
-        finish_with(Relu{});
-      } else {
-        with_kind(finisher.activation, finish_with);
-      }
+      });
     }
 
     __device__ void end(const GradientFinisher& finisher, int channel, int stretch,

@@ -8,8 +8,9 @@ std::size_t forward_workspace_bytes(const Problem& problem, const Context& /*con
   return ForwardWorkspace(problem, nullptr).bytes;
 }
 
-void forward(const Problem& problem, const ForwardArgs& args, const Context& context) {
-  cuda::forward<Arch>(problem, args, context);
+void forward(const Problem& problem, const ForwardArgs& args, const Context& context,
+             bool flips_weights) {
+  cuda::forward<Arch>(problem, args, context, flips_weights);
 }
 
 }  // namespace atrous::cuda::sm90

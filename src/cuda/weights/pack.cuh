@@ -39,8 +39,8 @@ struct PackJob {
         items(shape.products * row_groups * channel_groups * plan.steps * (plan.folded ? 2 : 1)),
         taps(shape.taps),
         tap_slots(plan.steps * (plan.folded ? 2 : 1)),
-        inner(shape.is_gradient ? row_groups : channel_groups),
-        outer(shape.is_gradient ? channel_groups : row_groups),
+        inner(shape.flips_weights ? row_groups : channel_groups),
+        outer(shape.flips_weights ? channel_groups : row_groups),
         warp_rows(plan::warp_rows(plan)),
         tile_rows(plan.tile_rows / (plan.folded ? 2 : 1)) {}
 };
@@ -92,12 +92,12 @@ class PackItem {
     const auto [inner_index, inner] = job.inner.divide(slot_index);
     const auto [product, outer] = job.outer.divide(inner_index);
     product_ = product;
-    const int channel_group = shape.is_gradient ? outer : inner;
+    const int channel_group = shape.flips_weights ? outer : inner;
     plane_ = Transposed ? channel_group / 2 : channel_group;
     first_place_ = Transposed ? channel_group % 2 * channels : 0;
     in_channels_ = job.order.channels_of(plane_, element_bytes<T>);
     in_channels_.first = in_channels_.at(first_place_);
-    row_ = (shape.is_gradient ? inner : outer) * rows;
+    row_ = (shape.flips_weights ? inner : outer) * rows;
     step_ = plan.folded ? slot / 2 : slot;
     half_ = plan.folded ? slot % 2 : 0;
     tap_ = plan::first_tap(step_, shape.taps, plan.folded) + half_;
@@ -108,8 +108,8 @@ class PackItem {
 
   __device__ void load(Values& values) const {
     // The input's gradient takes the weights transposed and flipped.
-    const unsigned row_stride = shape_.taps * (shape_.is_gradient ? 1 : shape_.in_channels);
-    const unsigned channel_stride = shape_.taps * (shape_.is_gradient ? shape_.out_channels : 1);
+    const unsigned row_stride = shape_.taps * (shape_.flips_weights ? 1 : shape_.in_channels);
+    const unsigned channel_stride = shape_.taps * (shape_.flips_weights ? shape_.out_channels : 1);
     const auto [warp, row] = job_.warp_rows.divide(row_);
     const int step = plan_.channel_step;
     const int first_row = min(plan::channels_of_warp(warp, plan_.warp_channels, step).at(row),
@@ -118,7 +118,7 @@ class PackItem {
 #pragma unroll
     for (int c = 0; c < channels; ++c) channel_offsets[c] = in_channel(c) * channel_stride;
     load_weights(values, job_.weight,
-                 first_row * row_stride + (shape_.is_gradient ? shape_.taps - 1 - tap_ : tap_),
+                 first_row * row_stride + (shape_.flips_weights ? shape_.taps - 1 - tap_ : tap_),
                  row_stride * step, (shape_.out_channels - 1 - first_row) >> (step - 1),
                  channel_offsets);
   }
