@@ -20,8 +20,8 @@ endif()
 find_library(torch_cpu torch_cpu PATHS "${torch_package}/lib" NO_DEFAULT_PATH NO_CACHE REQUIRED)
 
 add_library(atrous_torch MODULE
-  backward_ops.cpp call.cpp engine_ops.cpp forward_ops.cpp network_arguments.cpp network_cache.cpp
-  network_ops.cpp query_ops.cpp tensors.cpp training_ops.cpp weight_norm_ops.cpp)
+  backward_ops.cpp call.cpp dropout_ops.cpp engine_ops.cpp forward_ops.cpp network_arguments.cpp
+  network_cache.cpp network_ops.cpp query_ops.cpp tensors.cpp training_ops.cpp weight_norm_ops.cpp)
 target_include_directories(atrous_torch PRIVATE "${PROJECT_SOURCE_DIR}/src")
 target_include_directories(atrous_torch SYSTEM PRIVATE "${torch_headers}")
 target_compile_definitions(atrous_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)

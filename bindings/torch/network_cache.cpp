@@ -6,6 +6,8 @@
 #include <limits>
 #include <list>
 
+#include "plan/steering.hpp"
+
 namespace atrous::binding {
 namespace {
 
@@ -186,9 +188,28 @@ KnownNetwork::KnownNetwork(std::span<const double> table) : table_(table.begin()
   }
 }
 
+Request Request::of(const NetworkShape& shape, Place place, const Context& context) {
+  return {shape, place, selected_backend(context), context.shared_memory_limit,
+          plan::steered({}).multiprocessors};
+}
+
+std::optional<TrainingSchedule> KnownNetwork::schedule(const NetworkShape& shape,
+                                                       const TrainingGoals& goals, Place place,
+                                                       const Context& context) {
+  if (!training_) training_.emplace(graph_);
+  const auto work_out = [&, &network = *training_]() -> std::optional<TrainingSchedule> {
+    try {
+      return network.schedule(shape, goals, context);
+    } catch (const Error&) {
+      return std::nullopt;
+    }
+  };
+  return training_schedules_.answer({Request::of(shape, place, context), goals}, work_out);
+}
+
 const std::optional<Schedule>& KnownNetwork::schedule(const NetworkShape& shape, Place place,
                                                       const Context& context) {
-  Request request{shape, place, selected_backend(context), context.shared_memory_limit};
+  Request request = Request::of(shape, place, context);
   if (request == last_request_) return last_schedule_;
   if (!network_) network_.emplace(graph_);
   try {

@@ -7,9 +7,22 @@
 
 #include "atrous/training.hpp"
 #include "graph/nodes.hpp"
+#include "plan/recent.hpp"
 #include "tensors.hpp"
 
 namespace atrous::binding {
+
+/// What a schedule depends on.
+struct Request {
+  NetworkShape shape;
+  Place place;
+  Backend backend{};
+  std::size_t shared_memory_limit = 0;
+  int steered_multiprocessors = 0;
+
+  static Request of(const NetworkShape& shape, Place place, const Context& context);
+  bool operator==(const Request&) const = default;
+};
 
 class KnownNetwork {
  public:
@@ -35,20 +48,11 @@ class KnownNetwork {
   const std::optional<Schedule>& schedule(const NetworkShape& shape, Place place,
                                           const Context& context);
 
-  const TrainingNetwork& for_training() {
-    return training_ ? *training_ : training_.emplace(graph_);
-  }
+  /// Likewise.
+  std::optional<TrainingSchedule> schedule(const NetworkShape& shape, const TrainingGoals& goals,
+                                           Place place, const Context& context);
 
  private:
-  struct Request {
-    NetworkShape shape;
-    Place place;
-    Backend backend;
-    std::size_t shared_memory_limit;
-
-    bool operator==(const Request&) const = default;
-  };
-
   std::vector<double> table_;
   std::vector<std::int64_t> input_channels_;
   std::vector<Signature> signatures_;
@@ -58,6 +62,8 @@ class KnownNetwork {
   std::optional<TrainingNetwork> training_;
   std::optional<Request> last_request_;
   std::optional<Schedule> last_schedule_;
+  plan::Recent<std::pair<Request, TrainingGoals>, std::optional<TrainingSchedule>, 4>
+      training_schedules_;
 };
 
 }  // namespace atrous::binding

@@ -30,13 +30,8 @@ class TrainingCall {
     if (!shape) return;
     weights = weights_of(network, parameters, views, shape->type, flags);
     check_count("goals", goals.size(), inputs.size() + parameters.size());
-    const TrainingNetwork& lowered = network.for_training();
-    try {
-      schedule =
-          lowered.schedule(*shape, read_goals(inputs, goals, flags, references), call.context());
-    } catch (const Error&) {
-      schedule.reset();
-    }
+    schedule = network.schedule(*shape, read_goals(inputs, goals, flags, references), place,
+                                call.context());
   }
 
   static void check_count(const char* name, std::size_t given, std::size_t wanted) {

@@ -26,6 +26,8 @@ struct TrainingGoals {
   /// Empty, or whether each input is a dropout's mask, whose elements are bytes of 0 or 1. It can
   /// only be the second factor of a product of its own shape, and has no gradient.
   std::vector<bool> masks{};
+
+  bool operator==(const TrainingGoals&) const = default;
 };
 
 /// What a norm with batch statistics updates, as in ForwardArgs. Each part is optional.

@@ -190,9 +190,10 @@ Segments fastest_segments(const Geometry& geometry, const Cover& least, const Ne
     return {geometry, graph::each_alone(program)};
   }
   SegmentCosts costs(geometry, least, shape, machine);
-  const std::vector<Segment> list = graph::cut(
-      program, {[&](int operation) { return costs.alone(operation); },
-                [&](const graph::ChainOption& option) { return costs.chained(option); }});
+  const std::vector<Segment> list =
+      graph::cut(program, {[&](int operation) { return costs.alone(operation); },
+                           [&](const graph::ChainOption& option) { return costs.chained(option); }})
+          .segments;
   return {geometry, list, find_patched(geometry, list)};
 }
 

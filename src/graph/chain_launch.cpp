@@ -86,6 +86,7 @@ ChainLaunch::ChainLaunch(const Program& program, const Ranges& ranges, const Net
   job.tiles_per_class = Divisor(static_cast<int>(tiles_per_class));
   job.own_cells = tiling.own_cells;
   job.step_count = segment.count;
+  job.gating = program.gating;
 
   const Frame frame(*chain, tiling, stored.first);
   const auto add_transfer = [&](int tensor, int64_t origin, Reach reach) {
@@ -96,6 +97,14 @@ ChainLaunch::ChainLaunch(const Program& program, const Ranges& ranges, const Net
                                          .window = frame.window(reach),
                                          .stored = frame.bounds(ranges.held(tensor), origin)};
     return static_cast<std::int8_t>(job.transfer_count++);
+  };
+  const auto gates_at = [&](std::optional<int64_t> first_word, int tensor, int64_t origin,
+                            Activation activation) {
+    if (!first_word) return chain::Gates{};
+    const Range all = ranges.extent({tensor});
+    return chain::Gates{*first_word + frame.first_position(origin), frame.bounds(all, origin),
+                        static_cast<int>(all.size()), static_cast<int>(program.channels[tensor]),
+                        activation.slope};
   };
   add_transfer(program.operations[segment.first].x.tensor, 0, chain->source_reach);
 
@@ -124,6 +133,13 @@ ChainLaunch::ChainLaunch(const Program& program, const Ranges& ranges, const Net
                       .in_channels = static_cast<int>(layer.in_channels),
                       .out_channels = static_cast<int>(layer.out_channels),
                       .weight = {}};
+    const auto [pre, mid] = program.gates_of(operation);
+    job.gates[i] = {gates_at(pre, operation.x.tensor, link.operand_origin, layer.pre),
+                    gates_at(mid, operation.result, link.origin, layer.mid)};
+    if (job.gating == chain::Gating::replays) {
+      step.pre = {};
+      step.mid = {};
+    }
     packed_bytes += chain::packed_bytes(layout);
     step.next_packed = i + 1 < segment.count ? packed_bytes : step.packed;
     if (const auto& residual = operation.addend; residual && link.loads_residual) {
@@ -141,6 +157,10 @@ bool fits_chains(const Program& program, const Ranges& ranges, const NetworkShap
   int64_t moves = 0;
   for (const Operation& operation : program.operations) {
     longest = std::max(longest, ranges.needed(operation.result).end);
+    if (program.gate_count(operation) > 0) {
+      longest = std::max({longest, ranges.extent({operation.x.tensor}).end,
+                          ranges.extent({operation.result}).end});
+    }
     if (operation.layer) moves += program.layer_of(operation).pad_left;
     operation.for_each_operand([&](View view) { moves += view.left; });
   }

@@ -31,6 +31,7 @@ constexpr float pair_friction = 0.87F;  // Between the two blocks of a multiproc
 constexpr float least_instruction = 39;
 constexpr float step_latency = 1460;
 constexpr float step_per_column = 3.9F;
+constexpr float gates_per_column = 4;
 constexpr float head_latency = 3900;
 constexpr float transfer_latency = 2300;
 constexpr float transfer_per_column = 2.8F;
@@ -59,6 +60,7 @@ float CostModel::share_of(int tensor) const {
 }
 
 float CostModel::alone(const Operation& operation) const {
+  if (program_.gate_count(operation) > 0) return never;
   const float length = std::max(real(ranges_.needed(operation.result).size()), shortest_layer_tile);
   const float positions = batch_ * length / multiprocessors_;
   const bool loads_addend = operation.addend && operation.addend->tensor != operation.x.tensor;
@@ -126,6 +128,7 @@ ChainCost CostModel::of_tiles(const ChainOption& option, float cells, float per_
   const int transfers = 1 + std::popcount(option.loads) + std::popcount(option.stores);
   const float other = real(option.count) * (step_latency + step_per_column * columns) +
                       real(option.heads) * head_latency +
+                      real(option.gates) * gates_per_column * columns +
                       real(transfers) * (transfer_latency + transfer_per_column * columns);
   const float single = matrix + other;
   const float pair =

@@ -30,14 +30,14 @@ std::vector<Segment> each_alone(const Program& program) {
   return segments;
 }
 
-std::vector<Segment> cut(const Program& program, const Ranges& ranges, const NetworkShape& shape,
-                         chain::Machine machine) {
+Cut cut(const Program& program, const Ranges& ranges, const NetworkShape& shape,
+        chain::Machine machine) {
   const CostModel model(program, ranges, shape, machine);
   return cut(program, {[&](int operation) { return model.alone(program.operations[operation]); },
                        [&](const ChainOption& option) { return model.chained(option); }});
 }
 
-std::vector<Segment> cut(const Program& program, const LaunchCosts& costs) {
+Cut cut(const Program& program, const LaunchCosts& costs) {
   const int operations = static_cast<int>(program.operations.size());
   std::vector<std::array<Route, 2>> routes(operations + 1);
   routes[0][planar].cycles = 0;
@@ -61,7 +61,7 @@ std::vector<Segment> cut(const Program& program, const LaunchCosts& costs) {
     }
   }
   const float with_chains = routes.back()[planar].cycles + CostModel::packing;
-  if (all_alone <= with_chains) return each_alone(program);
+  if (all_alone <= with_chains) return {each_alone(program), all_alone};
 
   std::vector<Segment> segments;
   for (const Route* route = &routes.back()[planar]; route != &routes.front()[planar];
@@ -69,7 +69,7 @@ std::vector<Segment> cut(const Program& program, const LaunchCosts& costs) {
     segments.push_back(route->last);
   }
   std::reverse(segments.begin(), segments.end());
-  return segments;
+  return {segments, with_chains};
 }
 
 }  // namespace atrous::graph

@@ -35,9 +35,14 @@ struct LaunchCosts {
   std::function<ChainCost(const ChainOption&)> chained;
 };
 
+struct Cut {
+  std::vector<Segment> segments;
+  float cycles;
+};
+
 /// The cut into chains and single operations that a cost model finds fastest.
-std::vector<Segment> cut(const Program& program, const Ranges& ranges, const NetworkShape& shape,
-                         chain::Machine machine);
-std::vector<Segment> cut(const Program& program, const LaunchCosts& costs);
+Cut cut(const Program& program, const Ranges& ranges, const NetworkShape& shape,
+        chain::Machine machine);
+Cut cut(const Program& program, const LaunchCosts& costs);
 
 }  // namespace atrous::graph

@@ -7,6 +7,7 @@
 #include "graph/arena.hpp"
 #include "graph/by_sample.hpp"
 #include "graph/chain.hpp"
+#include "graph/cost_model.hpp"
 #include "graph/passes.hpp"
 #include "graph/refuse.hpp"
 #include "graph/weights.hpp"
@@ -52,10 +53,6 @@ void place_inputs_and_outputs(Plan& plan) {
   }
 }
 
-bool may_round(const NetworkShape& shape) {
-  return shape.allow_tf32 || shape.type != DataType::f32;
-}
-
 std::shared_ptr<const Program> choose_program(std::shared_ptr<const Program> program,
                                               const NetworkShape& shape, bool has_wide_kernels) {
   program = fit_to_lengths(std::move(program), shape.lengths);
@@ -68,9 +65,10 @@ void list_launches(Plan& plan, const Context& context) {
   const Program& program = *plan.program;
   const bool may_chain = plan.chain_kernels != nullptr && may_round(plan.shape) &&
                          fits_chains(program, plan.ranges, plan.shape);
-  const std::vector<Segment> segments =
+  const auto [segments, cycles] =
       may_chain ? cut(program, plan.ranges, plan.shape, plan.chain_kernels->machine(context))
-                : each_alone(program);
+                : Cut{each_alone(program), never};
+  plan.cycles = cycles;
   for (const Segment& segment : segments) {
     const auto is_idle = [&](const Operation& operation) {
       return plan.ranges.needed(operation.result).is_empty();

@@ -35,6 +35,10 @@ struct Launch {
   bool is_owners = false;
 };
 
+constexpr bool may_round(const NetworkShape& shape) {
+  return shape.allow_tf32 || shape.type != DataType::f32;
+}
+
 struct Plan {
   Plan(std::shared_ptr<const Program> program, const NetworkShape& shape, const Context& context,
        const NetworkKernels& kernels);
@@ -77,6 +81,7 @@ struct Plan {
   /// In order. The plan's owner runs these itself, and takes interleaved tensors as a chain does.
   std::vector<int> owners_operations;
   std::vector<Launch> launches;
+  float cycles = 0;              ///< Their estimate, which is infinite where no chain may run.
   std::vector<Storage> storage;  ///< Of each tensor.
   /// See by_sample.hpp. With it, the workspace holds neither an arena nor scratch memory.
   std::unique_ptr<const Plan> of_one_sample;

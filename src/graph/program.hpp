@@ -10,6 +10,7 @@
 #include "graph/chain_option.hpp"
 #include "graph/nodes.hpp"
 #include "graph/operation.hpp"
+#include "plan/chain_job.hpp"
 
 namespace atrous::graph {
 
@@ -22,6 +23,12 @@ struct Length {
 /// Whether a norm over each position's channels may join the pass after it. Its table must have
 /// the range that the pass reads, so only passes over whole rows can take it in.
 enum class PositionNorms : bool { apart, fused };
+
+/// Where the gates of a layer's activations start, in words. See plan/chain_job.hpp.
+struct LayerGates {
+  std::optional<int64_t> pre{};
+  std::optional<int64_t> mid{};
+};
 
 /// Tensors have numbers of their own, since a node can give several or none.
 struct Program {
@@ -39,6 +46,12 @@ struct Program {
   }
   [[nodiscard]] bool is_whole(View view) const {
     return has_all_channels(view) && view.left == 0 && view.right == 0;
+  }
+  [[nodiscard]] LayerGates gates_of(const Operation& operation) const {
+    return operation.layer && !gates.empty() ? gates[*operation.layer] : LayerGates{};
+  }
+  [[nodiscard]] int gate_count(const Operation& operation) const {
+    return (gates_of(operation).pre ? 1 : 0) + (gates_of(operation).mid ? 1 : 0);
   }
   [[nodiscard]] bool is_blocked(int tensor) const {
     return !blocked_phases.empty() && blocked_phases[tensor] > 0;
@@ -62,6 +75,10 @@ struct Program {
   std::vector<Operation> operations;
   std::vector<View> outputs;
   std::vector<ChainOption> chain_options;
+
+  // Only for a part of a training pass:
+  chain::Gating gating = chain::Gating::none;
+  std::vector<LayerGates> gates;  ///< Of each layer. One that has any runs only in a chain.
 
   std::shared_ptr<const Program>
       wide;  ///< For the calls that can use the wide kernel. May be null.

@@ -126,6 +126,7 @@ void Runner::run_sample(const Plan& one, int64_t sample) const {
 chain::Job Runner::job_of(const Launch& launch, const std::byte* packed) const {
   chain::Job job = launch.chain->job;
   job.packed = packed;
+  job.gate_words = memory_.gate_words;
   for (int i = 0; i < job.step_count; ++i) {
     const int layer = program_.operations[launch.first + i].layer.value_or(0);
     job.details[i].weight = of_layers_[layer].weight;

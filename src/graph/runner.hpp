@@ -19,6 +19,7 @@ class Runner {
     std::byte* arena = nullptr;
     std::byte* packed = nullptr;
     std::byte* scratch = nullptr;
+    std::uint16_t* gate_words = nullptr;  ///< Only for a program that has gates.
   };
   /// Returns false to leave a layer to the layer kernel.
   using LayerRoute = std::function<bool(const Problem&, const ForwardArgs&, const Context&)>;

@@ -215,6 +215,37 @@ struct Leak {
   float tilt = (1 - slope) / (1 + slope);
 };
 
+/// A leaky ReLU's gate is a bit for each value: whether its gradient passes unchanged. A forward
+/// pass records them, and a backward pass replays them in place of its own activations.
+enum class Gating : std::uint8_t { none, records, replays };
+
+/// Gates lie in words of so many channels, as [sample][word][position].
+inline constexpr int gate_channels = 16;
+constexpr std::int64_t gate_words(std::int64_t batch, std::int64_t channels, std::int64_t length) {
+  return batch * ceil_div(channels, gate_channels) * length;
+}
+
+/// Those of one activation.
+struct Gates {
+  std::int64_t origin = 0;  ///< Where the first tile's first cell would be among the job's words.
+  Bounds stored;
+  int length = 0;
+  int channels = 0;  ///< 0 if there are none.
+  float slope = 1;
+
+  [[nodiscard]] constexpr bool exist() const { return channels > 0; }
+  [[nodiscard]] constexpr std::int64_t word_of(Tile tile, int stride, int channel, int cell) const {
+    return origin + gate_words(tile.sample, channels, length) +
+           std::int64_t{channel / gate_channels} * length + tile.residue +
+           std::int64_t{tile.start + cell} * stride;
+  }
+};
+
+struct StepGates {
+  Gates pre;
+  Gates mid;
+};
+
 inline constexpr std::int8_t no_transfer = -1;
 
 /// What the kernel reads on every step. It is small, to stay in the constant cache.
@@ -298,12 +329,27 @@ struct Job {
   Fill fills[max_fills];
   StepDetails details[max_steps];
   Transfer transfers[max_transfers];  ///< The first loads the first step's operand.
+  Gating gating = Gating::none;
+  std::uint16_t* gate_words = nullptr;
+  StepGates gates[max_steps];
 
   /// Neighbouring tiles share cache lines.
   [[nodiscard]] constexpr Tile tile(int index) const {
     const auto [rest, residue] = stride.divide(index);
     const auto [sample, along] = tiles_per_class.divide(rest);
     return {first_sample + sample, residue, along * own_cells};
+  }
+
+  /// The part of a step's cells whose gates a tile records. It leaves an overlap to the next tile.
+  [[nodiscard]] constexpr StepCells recorded(const StepDetails& step, Tile tile) const {
+    StepCells cells = StepCells::of(step, tile, fold);
+    const int next = step.window.first + own_cells;
+    if (tile.start + own_cells < tiles_per_class.value() * own_cells &&
+        step.needed.end.cell_in(tile) > next) {
+      cells.results.end = std::min(cells.results.end, next);
+      cells.inputs.end = std::min(cells.inputs.end, next + step.taps.first);
+    }
+    return cells;
   }
 };
 

@@ -7,11 +7,11 @@
 
 namespace atrous::plan {
 
-/// The answers to the last few dozen questions.
-template <class Question, class Answer>
+/// The answers to the last few questions.
+template <class Question, class Answer, std::size_t Capacity = 64>
 class Recent {
  public:
-  static constexpr std::size_t capacity = 64;
+  static constexpr std::size_t capacity = Capacity;
 
   /// Calls `work_out` only for a new question. Looks at the latest first.
   template <class WorkOut>

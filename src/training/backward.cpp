@@ -166,9 +166,11 @@ void run_backward(Run& run, const GradientArgs& gradients) {
   };
 
   const auto last_uses = find_last_uses(run.plan);
-  for (std::size_t i = program.operations.size(); i-- > 0;) {
+  for (int i = static_cast<int>(program.operations.size()); i-- > 0;) {
     const Operation& operation = program.operations[i];
-    if (backward.gradients.has_any(operation.result)) {
+    if (const ChainedRun* const chained = run.plan.chained_run_of(i)) {
+      if (i == chained->first + chained->count - 1) differentiate_chained(backward, *chained);
+    } else if (backward.gradients.has_any(operation.result)) {
       for (const int tensor : last_uses[i]) {
         const Storage& storage = run.plan.storage[tensor];
         if (storage.home != Storage::Home::input) continue;

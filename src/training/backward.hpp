@@ -65,6 +65,8 @@ inline void append_sum(pass::Steps& steps, Signal addend) {
 
 // backward_layers.cpp
 void differentiate_layer(Backward& backward, const Operation& operation);
+/// Of a layer without a norm, from the gradient of its convolution's result.
+void differentiate_weights(Backward& backward, const Operation& operation, Signal dy);
 void differentiate_filter(Backward& backward, const Operation& operation);
 void differentiate_pad(Backward& backward, const Operation& operation);
 void differentiate_spread(Backward& backward, const Operation& operation);

@@ -43,6 +43,20 @@ void run_conv_gradients(Backward& backward, const Operation& operation, const Pr
   run.launch(job);
 }
 
+/// Without dx.
+ConvGradientArgs conv_args(const Backward& backward, const Operation& operation, Signal dy) {
+  const Run& run = backward.run;
+  const LayerGradients targets = backward.targets_of(operation);
+  return {.dy = dy,
+          .x = run.signal(operation.x, run.plan.read_by_layer(operation).first),
+          .weight = run.weights.of_layers[operation.layer.value_or(0)].weight,
+          .saved_norm = run.note<ChannelNorm>(run.plan.notes[operation.result].table),
+          .dweight = targets.weight,
+          .dbias = targets.bias,
+          .dgamma = targets.gamma,
+          .dbeta = targets.beta};
+}
+
 Buffer rescale_mid(Run& run, const Operation& operation, const Buffer& dy) {
   const Extent extent = run.plan.extent_of(operation);
   Buffer dx = run.take(extent);
@@ -118,20 +132,12 @@ void differentiate_layer(Backward& backward, const Operation& operation) {
   if (operation.addend && backward.wants(*operation.addend)) {
     backward.gradients.add(backward.read_by(operation, *operation.addend), dy);
   }
-  const LayerGradients targets = backward.targets_of(operation);
-  if (!has_any(targets) && !backward.wants(operation.x)) return;
+  if (!has_any(backward.targets_of(operation)) && !backward.wants(operation.x)) return;
   dy = through_signs(run, extent, std::move(dy), layer.mid, notes.mid_signs);
   if (notes.mid_input) dy = rescale_mid(run, operation, dy);
 
   const Range read = run.plan.read_by_layer(operation);
-  ConvGradientArgs args{.dy = dy.signal,
-                        .x = run.signal(operation.x, read.first),
-                        .weight = run.weights.of_layers[operation.layer.value_or(0)].weight,
-                        .saved_norm = run.note<ChannelNorm>(notes.table),
-                        .dweight = targets.weight,
-                        .dbias = targets.bias,
-                        .dgamma = targets.gamma,
-                        .dbeta = targets.beta};
+  ConvGradientArgs args = conv_args(backward, operation, dy.signal);
   const Problem problem = run.plan.problem_of(operation);
   if (run.plan.rescales() && !layer.pre.is_identity())
     return rescale_pre(backward, operation, problem, args);
@@ -141,6 +147,14 @@ void differentiate_layer(Backward& backward, const Operation& operation) {
     args.dx = dx;
     run_conv_gradients(backward, operation, problem, args);
   });
+}
+
+void differentiate_weights(Backward& backward, const Operation& operation, Signal dy) {
+  if (!has_any(backward.targets_of(operation))) return;
+  remake(backward.run, operation.x);
+  run_conv_gradients(backward, operation, backward.run.plan.problem_of(operation),
+                     conv_args(backward, operation, dy));
+  backward.mark_written(operation);
 }
 
 /// With a stride, zeros between the gradients make it a filter of stride 1.

@@ -7,8 +7,9 @@
 namespace atrous::training {
 namespace {
 
-/// A job sums this many channels, and a second one adds up those sums.
-constexpr int64_t channels_a_job = 32;
+/// A job sums groups of this many channels, and the next one those sums. A GPU's warp waits for
+/// each channel in turn, so it needs many small groups.
+constexpr int64_t group_size_on(Device device) { return device == Device::cpu ? 32 : 8; }
 
 /// ColumnSums' products and totals over all channels, as f32 rows that every channel reads.
 struct Columns {
@@ -23,21 +24,22 @@ Columns sum_columns(Run& run, const Extent& extent, ColumnSums job) {
     signal.data = static_cast<float*>(signal.data) + extent.batch * signal.batch_stride;
     return signal;
   };
-  const int64_t groups = ceil_div(extent.channels, channels_a_job);
+  const int64_t group_size = group_size_on(run.context.device);
+  int64_t groups = ceil_div(extent.channels, group_size);
   Buffer sums = run.take({2 * extent.batch, groups, extent.length});
   job.extent = {extent.batch, groups, extent.length};
   job.channels = extent.channels;
-  job.group_size = channels_a_job;
+  job.group_size = group_size;
   job.type = extent.type;
   job.products = sums.signal;
   job.totals = second_half(sums.signal);
   run.launch(job);
-  if (groups > 1) {
-    const Extent both{2 * extent.batch, 1, extent.length};
+  for (; groups > 1; groups = ceil_div(groups, group_size)) {
+    const Extent both{2 * extent.batch, ceil_div(groups, group_size), extent.length};
     Buffer all = run.take(both);
     run.launch(ColumnSums{.extent = both,
                           .channels = groups,
-                          .group_size = groups,
+                          .group_size = group_size,
                           .dy = sums.signal,
                           .totals = all.signal});
     sums = std::move(all);
@@ -140,16 +142,24 @@ void differentiate_dropout(Backward& backward, const Operation& operation) {
   const DropoutSteps steps(operation);
   const Notes& notes = run.plan.notes[operation.result];
   const Extent extent = run.plan.extent_of(operation);
-  const Buffer dy =
-      through_signs(run, extent, backward.take_dy(operation), steps.post, notes.post_signs);
-  if (steps.addend && backward.wants(*steps.addend)) {
-    backward.gradients.add(backward.read_by(operation, *steps.addend), dy);
+  const Buffer dy = backward.take_dy(operation);
+  const bool wants_addend = steps.addend && backward.wants(*steps.addend);
+  const bool changes_dy = wants_addend && notes.post_signs;
+  const Buffer before_post = changes_dy && dy.block.use_count() != 1 ? run.take(extent) : dy;
+  RectifierGradient job{.extent = extent,
+                        .dy = dy.signal,
+                        .post_slope = steps.post.slope,
+                        .post_signs = run.note<std::uint8_t>(notes.post_signs),
+                        .before_post = changes_dy ? before_post.signal : MutableSignal{}};
+  if (backward.wants(operation.x)) {
+    job.slope = steps.mid.slope;
+    job.signs = run.note<std::uint8_t>(notes.mid_signs);
+    job.dropout = {.gain = steps.gain, .kept = run.note<std::uint8_t>(notes.kept)};
+    backward.accumulate(backward.read_by(operation, operation.x), job);
+  } else if (changes_dy) {
+    run.launch(job);
   }
-  if (!backward.wants(operation.x)) return;
-  backward.accumulate(
-      backward.read_by(operation, operation.x),
-      RectifierGradient{extent, dy.signal, steps.mid.slope, run.note<std::uint8_t>(notes.mid_signs),
-                        run.dropout_of(operation)});
+  if (wants_addend) backward.gradients.add(backward.read_by(operation, *steps.addend), before_post);
 }
 
 void differentiate_rectifier(Backward& backward, const Operation& operation) {

@@ -28,6 +28,8 @@ void derive_weights(Run& run) {
     reversal.weight = {run.note<float>(table), DataType::f32};
     derivations.push_back(reversal);
   }
+  for (const ChainedRun& chained : run.plan.chained_runs)
+    add_derivations(run, chained, derivations);
   if (derivations.empty()) return;
   run.launch(0, [&](const Context& context) { run.passes.derive(derivations, context); });
 }
@@ -130,15 +132,16 @@ void run_step(Run& run, const Operation& operation) {
 void run_dropout(Run& run, const Operation& operation) {
   const DropoutSteps steps(operation);
   const Notes& notes = run.plan.notes[operation.result];
-  run.launch(Rectify{.extent = run.plan.extent_of(operation),
-                     .x = run.operand_of(operation, operation.x),
-                     .mid_slope = steps.mid.slope,
-                     .mid_signs = run.note<std::uint8_t>(notes.mid_signs),
-                     .dropout = run.dropout_of(operation),
-                     .addend = steps.addend ? run.operand_of(operation, *steps.addend) : Signal{},
-                     .post_slope = steps.post.slope,
-                     .post_signs = run.note<std::uint8_t>(notes.post_signs),
-                     .result = run.result_of(operation)});
+  run.launch(
+      Rectify{.extent = run.plan.extent_of(operation),
+              .x = run.operand_of(operation, operation.x),
+              .mid_slope = steps.mid.slope,
+              .mid_signs = run.note<std::uint8_t>(notes.mid_signs),
+              .dropout = {run.mask_of(operation), steps.gain, run.note<std::uint8_t>(notes.kept)},
+              .addend = steps.addend ? run.operand_of(operation, *steps.addend) : Signal{},
+              .post_slope = steps.post.slope,
+              .post_signs = run.note<std::uint8_t>(notes.post_signs),
+              .result = run.result_of(operation)});
 }
 
 pass::Values all_of_x(const Run& run, const Operation& operation) {
@@ -238,7 +241,9 @@ void run_forward(Run& run) {
     const Kind kind = kind_of(operation);
     if (kind == Kind::normalize && run.plan.notes[operation.result].table)
       prepare_norm(run, operation);
-    if (kind == Kind::measure) {
+    if (const ChainedRun* const chained = run.plan.chained_run_of(i)) {
+      if (i == chained->first) run_chained(run, *chained);
+    } else if (kind == Kind::measure) {
       run_measure(run, operation);
     } else {
       make_result(run, operation);

@@ -5,6 +5,7 @@
 
 #include "atrous/context.hpp"
 #include "training/jobs/activations.hpp"
+#include "training/jobs/draw_mask.hpp"
 #include "training/jobs/items.hpp"
 #include "training/jobs/norms.hpp"
 #include "training/jobs/sum_terms.hpp"
@@ -15,7 +16,7 @@ namespace atrous::training {
 using RowJob = std::variant<Rectify, RectifierGradient, ActivationGradient, Rescale, RowSums,
                             ColumnSums, NormGradient, ColumnGradient, SumTerms, NormalizeWeights>;
 using ItemJob = std::variant<PrepareNorm, CountBatch, SplitMoments, SumCorrections, SumParts,
-                             DerivationGradient>;
+                             DerivationGradient, DrawMask>;
 
 template <class Job>
 concept SumsTerms = requires(Job job) { job.terms; };

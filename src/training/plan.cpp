@@ -73,12 +73,16 @@ void check_rescaling(const Plan& plan) {
 /// Decides what the backward pass will need.
 class Keeper {
  public:
-  explicit Keeper(Plan& plan)
-      : plan_(plan),
-        program_(*plan.program),
-        is_differentiated_(
-            find_differentiated(program_, plan.goals.inputs,
-                                [&](const Operation& operation) { return trains(operation); })) {}
+  Keeper(Plan& plan, const std::vector<bool>& is_differentiated)
+      : plan_(plan), program_(*plan.program), is_differentiated_(is_differentiated) {}
+
+  /// Whether a run is chained depends on the shape. Which outputs are kept must not.
+  void keep_for_chained(const Operation& operation) {
+    const bool is_output = plan_.storage[operation.x.tensor].home == Home::output;
+    if (trains(operation) || (is_output && is_differentiated_[operation.x.tensor])) {
+      keep(operation.x);
+    }
+  }
 
   void keep_for(const Operation& operation) {
     if (operation.layer) return keep_for_layer(operation);
@@ -109,11 +113,7 @@ class Keeper {
   }
 
  private:
-  [[nodiscard]] bool trains(const Operation& operation) const {
-    const auto is_goal = [&](std::optional<int> set) { return set && plan_.goals.weights[*set]; };
-    return is_goal(weights_of(program_, operation)) ||
-           is_goal(norm_weights_of(program_, operation));
-  }
+  [[nodiscard]] bool trains(const Operation& operation) const { return plan_.trains(operation); }
 
   void keep(View view) { plan_.storage[view.tensor].is_kept = true; }
 
@@ -130,7 +130,7 @@ class Keeper {
     Notes& notes = plan_.notes[operation.result];
     if (!steps.post.is_identity()) notes.post_signs = note_signs(operation);
     if (!is_differentiated_[operation.x.tensor]) return;
-    keep(steps.mask);
+    notes.kept = note_signs(operation);
     if (!steps.mid.is_identity()) notes.mid_signs = note_signs(operation);
   }
 
@@ -177,7 +177,7 @@ class Keeper {
 
   Plan& plan_;
   const Program& program_;
-  std::vector<bool> is_differentiated_;
+  const std::vector<bool>& is_differentiated_;
 };
 
 /// A strided layer's phases are a second copy of its input, which stock PyTorch does without.
@@ -248,22 +248,22 @@ void house_inputs_and_outputs(Plan& plan) {
   }
 }
 
-graph::Deriving deriving_for(const TrainingGoals& goals, Device device) {
+graph::Deriving deriving_for(const TrainingGoals& goals, Device device, bool has_chains) {
   using enum graph::Deriving;
-  if (device != Device::cpu) return always;
+  if (graph::deriving_on(device, has_chains) == always) return always;
   return goals.copies_weights ? cast_if_cpu_can_read : unless_cpu_can_read;
 }
 
 }  // namespace
 
 Plan::Plan(std::shared_ptr<const Program> shared_program, NetworkShape network_shape,
-           TrainingGoals training_goals, const Context& context)
+           TrainingGoals training_goals, const Context& context, const NetworkKernels& kernels)
     : program(std::move(shared_program)),
       shape(std::move(network_shape)),
       goals(std::move(training_goals)),
       backend(selected_backend(context)),
       narrow_kernels(narrow::find_kernels(backend, context)),
-      deriving(deriving_for(goals, context.device)),
+      deriving(deriving_for(goals, context.device, kernels.chains(context) != nullptr)),
       ranges(*program, shape.lengths, whole_share),
       storage(program->channels.size()),
       notes(storage.size()),
@@ -271,8 +271,14 @@ Plan::Plan(std::shared_ptr<const Program> shared_program, NetworkShape network_s
   check(*this);
   check_rescaling(*this);
   house_inputs_and_outputs(*this);
-  Keeper keeper(*this);
-  for (const Operation& operation : program->operations) keeper.keep_for(operation);
+  const std::vector<bool> is_differentiated = find_differentiated(
+      *program, goals.inputs, [&](const Operation& operation) { return trains(operation); });
+  chained_runs = plan_chained_runs(*this, is_differentiated, context, kernels);
+  Keeper keeper(*this, is_differentiated);
+  for (int i = 0; i < std::ssize(program->operations); ++i) {
+    const Operation& operation = program->operations[i];
+    chained_run_of(i) != nullptr ? keeper.keep_for_chained(operation) : keeper.keep_for(operation);
+  }
   remake_phases(*this);
   if (!rescales()) remake_steps(*this);
   for (const Operation& operation : program->operations) {
@@ -285,6 +291,18 @@ Plan::Plan(std::shared_ptr<const Program> shared_program, NetworkShape network_s
     result.index = saved_bytes.size();
     saved_bytes.push_back(bytes_of(extent_of(operation)));
   }
+}
+
+bool Plan::trains(const Operation& operation) const {
+  const auto is_goal = [&](std::optional<int> set) { return set && goals.weights[*set]; };
+  return is_goal(weights_of(*program, operation)) || is_goal(norm_weights_of(*program, operation));
+}
+
+const ChainedRun* Plan::chained_run_of(int operation) const {
+  const auto run = std::ranges::find_if(chained_runs, [&](const ChainedRun& candidate) {
+    return operation >= candidate.first && operation < candidate.first + candidate.count;
+  });
+  return run == chained_runs.end() ? nullptr : &*run;
 }
 
 Range Plan::read_by_layer(const Operation& operation) const {

@@ -4,6 +4,7 @@
 #include "atrous/training.hpp"
 #include "graph/ranges.hpp"
 #include "graph/weights.hpp"
+#include "training/chained.hpp"
 #include "training/jobs/segment.hpp"
 #include "training/narrow_kernels.hpp"
 #include "training/program.hpp"
@@ -26,6 +27,7 @@ struct Storage {
 struct Notes {
   std::optional<std::size_t> mid_signs{};  ///< Also those of a lone leaky ReLU.
   std::optional<std::size_t> post_signs{};
+  std::optional<std::size_t> kept{};       ///< A dropout's mask, as signs.
   std::optional<std::size_t> mid_input{};  ///< For the rescale rule, in place of the signs.
   std::optional<std::size_t> table{};  ///< A norm's, a measure's, or a filter's reversed weights.
   bool is_narrow = false;  ///< The narrow kernels run this layer, and its table is theirs.
@@ -33,9 +35,13 @@ struct Notes {
 
 struct Plan {
   Plan(std::shared_ptr<const Program> program, NetworkShape shape, TrainingGoals goals,
-       const Context& context);
+       const Context& context, const NetworkKernels& kernels);
 
   [[nodiscard]] bool rescales() const { return goals.references > 0; }
+  /// Whether any of an operation's own gradients is a goal.
+  [[nodiscard]] bool trains(const Operation& operation) const;
+  /// The run that an operation belongs to, or null.
+  [[nodiscard]] const ChainedRun* chained_run_of(int operation) const;
   [[nodiscard]] Extent extent(int64_t channels, int64_t length) const {
     return {shape.batch, channels, length, shape.type};
   }
@@ -60,6 +66,7 @@ struct Plan {
   std::vector<Notes> notes;      ///< Of the operation that gives each tensor.
   /// The first block starts with the derived weights.
   std::vector<std::size_t> saved_bytes;
+  std::vector<ChainedRun> chained_runs;
 };
 
 /// Between the rows of a tensor of our own. They start alike, so that kernels move whole chunks.

@@ -98,11 +98,10 @@ pass::Step Run::combination(const Operation& operation) const {
   return step;
 }
 
-Dropout Run::dropout_of(const Operation& operation) const {
-  const DropoutSteps steps(operation);
-  Signal mask = tensors_[steps.mask.tensor].buffer.signal;
+Signal Run::mask_of(const Operation& operation) const {
+  Signal mask = tensors_[DropoutSteps(operation).mask.tensor].buffer.signal;
   mask.data = static_cast<const std::byte*>(mask.data) + tensors_[operation.result].first;
-  return {mask, steps.gain};
+  return mask;
 }
 
 void Run::launch(const RowJob& job) {

@@ -4,6 +4,8 @@ target_sources(atrous PRIVATE
   src/training/backward.cpp
   src/training/backward_layers.cpp
   src/training/backward_steps.cpp
+  src/training/chained.cpp
+  src/training/chained_plan.cpp
   src/training/dropout.cpp
   src/training/forward.cpp
   src/training/gradients.cpp

@@ -128,7 +128,9 @@ TrainingSchedule TrainingNetwork::schedule(const NetworkShape& shape, const Trai
   auto program = goals.copies_weights ? copying_program_ : program_;
   if (goals.references > 0 || !goals.masks.empty() || graph::stretches(graph, lengths))
     program = lowered(graph, lengths, goals);
-  return TrainingSchedule(std::make_shared<Plan>(std::move(program), shape, goals, context));
+  const NetworkKernels& kernels = network_kernels(selected_backend(context));
+  return TrainingSchedule(
+      std::make_shared<Plan>(std::move(program), shape, goals, context, kernels));
 }
 
 TrainingSchedule::TrainingSchedule(std::shared_ptr<const Plan> plan) : plan_(std::move(plan)) {}

@@ -5,6 +5,7 @@
 
 #include "reference/graph.hpp"
 #include "support/network_case.hpp"
+#include "training/jobs/draw_mask.hpp"
 
 namespace atrous::test {
 namespace {
@@ -167,6 +168,13 @@ TEST_P(OnEveryBackend, TrainingRefusesWhatItWasNotScheduledFor) {
   training.schedule = network.schedule({1, {10001}}, frozen, context());
   training.saved.resize(training.schedule.saved_bytes().size());
   EXPECT_THROW(training.backward(), Error);
+}
+
+TEST(Training, PhiloxGivesItsPublishedAnswer) {
+  const training::Quad words =
+      training::philox(0x299f31d0a4093822, 0x85a308d3243f6a88, 0x0370734413198a2e);
+  EXPECT_EQ(std::to_array(words.at),
+            (std::array<std::uint32_t, 4>{0xd16cfe09, 0x94fdcceb, 0x5001e420, 0x24126ea1}));
 }
 
 }  // namespace

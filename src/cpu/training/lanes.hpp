@@ -42,14 +42,12 @@ struct VectorLanes {
     return pack;
   }
 
-  [[gnu::noinline]] static Pack load_bytes(const std::uint8_t* row, int64_t end) {
+  [[gnu::noinline]] static Flags load_mask(const std::uint8_t* row, int64_t end) {
     std::uint8_t last[span_length]{};
     if (end < span_length) row = static_cast<std::uint8_t*>(__builtin_memcpy(last, row, end));
-    Pack pack;
-    for (int i = 0; i < training::pack_size; ++i) {
-      pack.at[i] = __builtin_convertvector(load_flags(row + i * lanes), Floats);
-    }
-    return pack;
+    Flags flags{};
+    for (int i = 0; i < training::pack_size; ++i) flags |= load_flags(row + i * lanes) << i;
+    return flags;
   }
 
   [[gnu::noinline]] static void store(DataType type, std::uintptr_t row, int64_t end,

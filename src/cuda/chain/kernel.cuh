@@ -3,6 +3,7 @@
 // share a multiprocessor, so that one multiplies while the other does all else.
 #pragma once
 
+#include "cuda/chain/gates.cuh"
 #include "cuda/chain/heads.cuh"
 #include "cuda/chain/multiply.cuh"
 #include "cuda/chain/multiply_wide.cuh"
@@ -16,13 +17,14 @@ __device__ inline bool sync_and_agree(bool condition) {
   return __any_sync(all_lanes, __syncthreads_and(condition ? 1 : 0)) != 0;
 }
 
-template <int Fold>
+template <int Fold, Gating Mode>
 __global__ void __launch_bounds__(threads, 2) chain_kernel(const __grid_constant__ Job job) {
   extern __shared__ Shared chain_shared[];
   Shared& shared = chain_shared[0];
   const Share<Fold> share;
   const Tile tile = job.tile(static_cast<int>(blockIdx.x));
   const auto mover = [&](int transfer) { return Mover<Fold>(job, transfer, tile, share, shared); };
+  const auto keeper = [&](const Gates& gates) { return GateKeeper(job, gates, tile, share); };
   WeightRing ring(job, shared, share.warp);
   // One block's wait is enough to hold back the next launch, and this one's end.
   if (!job.is_independent || blockIdx.x + 1 == gridDim.x) ptx::await_previous_kernel();
@@ -49,6 +51,7 @@ __global__ void __launch_bounds__(threads, 2) chain_kernel(const __grid_constant
   for (int index = 0; index < job.step_count; ++index) {
     const Step& step = job.steps[index];
     const StepDetails& details = job.details[index];
+    const auto& [pre_gates, mid_gates] = job.gates[index];
     const GroupCounts counts = cells.groups();
     if (step.moves.keeps) {
       copy(values, kept);
@@ -59,6 +62,11 @@ __global__ void __launch_bounds__(threads, 2) chain_kernel(const __grid_constant
 
     // operand = factor * pad(pre(norm(pending(values))))
     const Affine norm = pending.then(early);
+    if (Mode == Gating::records && pre_gates.exist()) {
+      keeper(pre_gates).record(values, counts.inputs, norm, job.recorded(details, tile).inputs);
+    } else if (Mode == Gating::replays && pre_gates.exist()) {
+      keeper(pre_gates).pass(values, counts.inputs, keeper(pre_gates).load());
+    }
     const Stager stager{values, norm, cells, counts.inputs, step.pre};
     // Rare passes load the cells anew, or the first pass would save its tests of them.
     const auto again = [&] {
@@ -68,15 +76,22 @@ __global__ void __launch_bounds__(threads, 2) chain_kernel(const __grid_constant
     const bool takes_halves =
         !isnan(early[0].weight_unit + early[1].weight_unit) && step.form != Form::exact;
     float factor = guess;
-    bool has_halves =
-        sync_and_agree(stager.as_halves(factor, planes + place).fit_halves() && takes_halves);
-    if (!has_halves && sync_and_agree(takes_halves)) [[unlikely]] {
-      Extremes extremes = again().measure();
+    const auto stage_to_fit = [&](Extremes extremes) {
       extremes.widen(share.warp, shared);
-      factor = extremes.scale().factor();
+      factor = extremes.are_zero() ? 1 : extremes.scale().factor();
       guess = next_guess(extremes.scale());
       const bool is_finite = again().as_halves(factor, planes + place).scale().is_valid();
-      has_halves = sync_and_agree(is_finite && extremes.fit_when_scaled());
+      return sync_and_agree(takes_halves && is_finite && extremes.fit_when_scaled());
+    };
+    bool has_halves = false;
+    if constexpr (Mode == Gating::replays) {
+      has_halves = stage_to_fit(stager.measure_channels());
+    } else {
+      has_halves =
+          sync_and_agree(stager.as_halves(factor, planes + place).fit_halves() && takes_halves);
+      if (!has_halves && sync_and_agree(takes_halves)) [[unlikely]] {
+        has_halves = stage_to_fit(again().measure());
+      }
     }
 
     // pending(values) = conv(operand) + bias
@@ -85,6 +100,8 @@ __global__ void __launch_bounds__(threads, 2) chain_kernel(const __grid_constant
     tables.load(step.packed, &Channel::bias, pending.offsets);
     tables.load(step.next_packed, early);
     cells = ThreadCells(min(index + 1, max_steps - 1), share, shared);
+    const bool replays_mid = Mode == Gating::replays && mid_gates.exist();
+    const LoadedGates loaded = replays_mid ? keeper(mid_gates).load() : LoadedGates{};
     if (has_halves) [[likely]] {
       multiply<Fold>(values, counts.results, step, ring, planes);
       if (step.form == Form::stacked) [[unlikely]] {
@@ -102,6 +119,11 @@ __global__ void __launch_bounds__(threads, 2) chain_kernel(const __grid_constant
       }
       skip_weights(step, ring);
       pending.factors[0] = pending.factors[1] = 1;
+    }
+    if (replays_mid) keeper(mid_gates).pass(values, counts.results, loaded);
+    if (Mode == Gating::records && mid_gates.exist()) {
+      keeper(mid_gates).record(values, counts.results, pending,
+                               job.recorded(details, tile).results);
     }
     if (step.leaves_sums) continue;
 

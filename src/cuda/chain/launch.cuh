@@ -37,14 +37,19 @@ class HopperChainKernels final : public ChainKernels {
         job.tiles <= machine.multiprocessors && !job.is_independent) {
       grid.shared_bytes = std::min(machine.shared_bytes, chain::shared_bytes + 4096);
     }
-    if (job.fold == 1) {
-      launch<Arch, chains::chain_kernel<1>>(grid, context, job);
-    } else {
-      launch<Arch, chains::chain_kernel<2>>(grid, context, job);
-    }
+    using enum chain::Gating;
+    if (job.gating == records) return launch_folded<records>(grid, context, job);
+    if (job.gating == replays) return launch_folded<replays>(grid, context, job);
+    launch_folded<none>(grid, context, job);
   }
 
  private:
+  template <chain::Gating Mode>
+  static void launch_folded(const Grid& grid, const Context& context, const chain::Job& job) {
+    if (job.fold == 1) return launch<Arch, chains::chain_kernel<1, Mode>>(grid, context, job);
+    launch<Arch, chains::chain_kernel<2, Mode>>(grid, context, job);
+  }
+
   static chains::PackedLayer compact(const chain::Packing& packing) {
     const auto& [weight, bias, gamma, beta, mean, var] = *packing.weights;
     return {.data = {weight.data, bias.data, gamma.data, beta.data, mean.data, var.data},

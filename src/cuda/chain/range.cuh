@@ -49,6 +49,21 @@ class Extremes {
     least_ = min(least_, __float_as_uint(sum) - 1);
   }
 
+  /// Counts only each channel's largest sum. A thread has measured its two channels apart.
+  __device__ static Extremes of_channels(const Extremes (&of_half)[2]) {
+    Extremes both;
+#pragma unroll
+    for (const Extremes& half : of_half) {
+      unsigned largest = max(half.largest_, __shfl_xor_sync(all_lanes, half.largest_, 1));
+      largest = max(largest, __shfl_xor_sync(all_lanes, largest, 2));
+      both.largest_ = max(both.largest_, largest);
+      both.least_ = min(both.least_, largest - 1);
+    }
+    return both;
+  }
+
+  [[nodiscard]] __device__ bool are_zero() const { return largest_ == 0; }
+
   /// Whether twice each sum is a normal fp16 or zero.
   [[nodiscard]] __device__ bool fit_halves() const {
     return exponent_of(largest_) < exponent_of_one + half_binades &&

@@ -47,6 +47,15 @@ struct Stager {
     return extremes;
   }
 
+  /// For gradients, which fade out along a row by more than fp16's range.
+  [[nodiscard]] __device__ __forceinline__ Extremes measure_channels() const {
+    Extremes of_half[2];
+    for_each_value(group_count, [&](int i) {
+      of_half[half_of(i)].add(cells.is_input(i) ? norm.of(values, i) : 0, i);
+    });
+    return Extremes::of_channels(of_half);
+  }
+
   /// Writes a row for each channel. `units` undo the powers of two in the norm.
   template <int Fold>
   __device__ __forceinline__ void as_floats(const float (&units)[2], int channels,

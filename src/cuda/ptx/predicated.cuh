@@ -37,6 +37,13 @@ __device__ void load_bits_if(bool condition, std::uintptr_t from, std::uint32_t&
   }
 }
 
+/// The low end of a word.
+__device__ inline void store_half_if(bool condition, std::uintptr_t to, std::uint32_t word) {
+  asm volatile("{.reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.u16 [%0], %1;}" ::"l"(to),
+               "r"(word), "r"(int{condition})
+               : "memory");
+}
+
 /// Unlike `store_global_if`, this leaves the chunk in the L2 cache.
 __device__ inline void store_chunk_if(bool condition, std::uintptr_t to, const Words& w) {
   asm volatile(

@@ -50,13 +50,14 @@ struct WarpLanes : Scalars {
     return pack;
   }
 
-  __device__ static Pack load_bytes(const std::uint8_t* row, std::int64_t end) {
-    const int room = in_span(end) - lane_index();
-    Pack pack;
-    training::for_each_in_pack([&](int i) {
-      pack.at[i] = count * i < room && row[lane_index() + count * i] != 0 ? 1.F : 0.F;
-    });
-    return pack;
+  /// A condition on each load would keep only two of them in flight.
+  __device__ static Flags load_mask(const std::uint8_t* row, std::int64_t end) {
+    const int last = in_span(end) - 1;
+    int bytes[training::pack_size];
+    training::for_each_in_pack([&](int i) { bytes[i] = row[min(lane_index() + count * i, last)]; });
+    Flags flags = 0;
+    training::for_each_in_pack([&](int i) { flags += bytes[i] << i; });
+    return flags;
   }
 
   __device__ static void store(DataType type, std::uintptr_t row, std::int64_t end,

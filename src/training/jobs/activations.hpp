@@ -25,15 +25,27 @@ ATROUS_INLINE auto rectify(float slope, Pack<Values>& pack) {
   return signs;
 }
 
-/// Multiplies by a mask of bytes, if there is one, and by a gain.
+/// Takes gradients back through `rectify`.
+template <class Flags, class Values>
+ATROUS_INLINE void damp(float slope, Flags signs, Pack<Values>& pack) {
+  for_each_in_pack([&](int i) {
+    const Values damped = slope == 0 ? Values{} : pack.at[i] * slope;
+    pack.at[i] = (signs & (1 << i)) != 0 ? pack.at[i] : damped;
+  });
+}
+
+template <class Flags, class Values>
+ATROUS_INLINE void drop(Flags kept, float gain, Pack<Values>& pack) {
+  for_each_in_pack(
+      [&](int i) { pack.at[i] *= (kept & (1 << i)) != 0 ? Values{} + gain : Values{}; });
+}
+
+/// Multiplies by a mask and a gain. The forward pass reads the mask's bytes, and saves them as
+/// signs for the backward pass.
 struct Dropout {
   Signal mask{};
   float gain = 1;
-
-  template <class Values>
-  ATROUS_INLINE void apply(const Pack<Values>& kept, Pack<Values>& pack) const {
-    if (mask.data != nullptr) for_each_in_pack([&](int i) { pack.at[i] *= kept.at[i] * gain; });
-  }
+  std::uint8_t* kept = nullptr;
 };
 
 /// result = post(dropout(mid(norm(x))) + addend), for leaky ReLUs. Their signs are all that the
@@ -56,13 +68,14 @@ struct Rectify {
     for_each_span<Lanes>(extent, place, [&](auto span) {
       auto values = span.read(x);
       const auto more = span.read(addend);
-      const auto kept = span.read_bytes(dropout.mask);
+      const auto kept = span.read_mask(dropout.mask);
       if (norm != nullptr) {
         for_each_in_pack(
             [&](int i) { values.at[i] = (values.at[i] - own.mean) * own.scale + own.shift; });
       }
       if (mid_slope != 1) span.write_signs(mid_signs, rectify<Lanes>(mid_slope, values));
-      dropout.apply(kept, values);
+      if (dropout.mask.data != nullptr) drop(kept, dropout.gain, values);
+      span.write_signs(dropout.kept, kept);
       if (addend.data != nullptr) for_each_in_pack([&](int i) { values.at[i] += more.at[i]; });
       if (post_slope != 1) span.write_signs(post_signs, rectify<Lanes>(post_slope, values));
       span.write(result, values);
@@ -70,8 +83,7 @@ struct Rectify {
   }
 };
 
-/// The gradient of a leaky ReLU, from its signs, and of a dropout after it, plus an addend. Each of
-/// the three is optional.
+/// Rectify's gradient without a norm, plus an addend. Each step is optional.
 struct RectifierGradient {
   Extent extent{};
   Signal dy{};
@@ -80,20 +92,23 @@ struct RectifierGradient {
   Dropout dropout{};
   Signal addend{};
   MutableSignal dx{};
+  float post_slope = 0;
+  const std::uint8_t* post_signs = nullptr;
+  MutableSignal before_post{};  ///< The gradient of the sum, which may be wanted too.
 
   template <class Lanes>
   ATROUS_INLINE void run(Place place) const {
-    using Values = typename Lanes::Math::Values;
     for_each_span<Lanes>(extent, place, [&](auto span) {
-      const auto passes = signs == nullptr ? ~typename Lanes::Flags{} : span.read_signs(signs);
-      const auto kept = span.read_bytes(dropout.mask);
+      const auto passes = span.read_signs(signs);
+      const auto passes_post = span.read_signs(post_signs);
+      const auto kept = span.read_signs(dropout.kept);
       auto gradients = span.read(dy);
       auto totals = span.read(addend);
-      dropout.apply(kept, gradients);
-      for_each_in_pack([&](int i) {
-        const Values damped = slope == 0 ? Values{} : gradients.at[i] * slope;
-        totals.at[i] += (passes & (1 << i)) != 0 ? gradients.at[i] : damped;
-      });
+      if (post_signs != nullptr) damp(post_slope, passes_post, gradients);
+      span.write(before_post, gradients);
+      if (dropout.kept != nullptr) drop(kept, dropout.gain, gradients);
+      damp(slope, passes, gradients);
+      for_each_in_pack([&](int i) { totals.at[i] += gradients.at[i]; });
       span.write(dx, totals);
     });
   }

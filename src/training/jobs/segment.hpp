@@ -4,7 +4,7 @@
 //   Math                       as in pass_activations.hpp
 //   Flags                      an integer for each lane
 //   load(type, row, range)     a Pack of a row's first positions, with zeros outside the range
-//   load_bytes(row, end)       the same of a row of bytes
+//   load_mask(row, end)        Flags of a row of 0s and 1s, with bit i for a Pack's value i
 //   store(type, row, end, pack)
 //   load_flags(bytes), store_flags(bytes, flags)     a byte for each lane
 //   sum(values)                over the lanes, the same in each
@@ -100,11 +100,12 @@ struct Span {
                        {held.first - first, end - first});
   }
 
-  [[nodiscard]] ATROUS_INLINE Pack<Values> read_bytes(Signal signal) const {
-    if (signal.data == nullptr) return {};
+  /// Of a signal of bytes. The bits past the row's end may be anything.
+  [[nodiscard]] ATROUS_INLINE Flags read_mask(Signal signal) const {
+    if (signal.data == nullptr) return Flags{};
     const int64_t offset = sample * signal.batch_stride + channel * signal.channel_stride + first;
-    return Lanes::load_bytes(static_cast<const std::uint8_t*>(signal.data) + offset,
-                             extent.length - first);
+    return Lanes::load_mask(static_cast<const std::uint8_t*>(signal.data) + offset,
+                            extent.length - first);
   }
 
   /// Does nothing for an absent signal.
@@ -116,8 +117,9 @@ struct Span {
     Lanes::store(type, address(signal, type, channel, first), extent.length - first, pack);
   }
 
+  /// All set if there are none.
   [[nodiscard]] ATROUS_INLINE Flags read_signs(const std::uint8_t* signs) const {
-    return Lanes::load_flags(signs + sign_offset());
+    return signs == nullptr ? ~Flags{} : Lanes::load_flags(signs + sign_offset());
   }
   ATROUS_INLINE void write_signs(std::uint8_t* signs, Flags flags) const {
     if (signs != nullptr) Lanes::store_flags(signs + sign_offset(), flags);

@@ -2,6 +2,7 @@
 
 #include <cmath>
 #include <cstring>
+#include <set>
 
 #include "activation.hpp"
 #include "cpu/elements.hpp"
@@ -10,6 +11,7 @@ namespace atrous::test {
 namespace {
 
 using chain::Cells;
+using WrittenGates = std::set<std::pair<const void*, int>>;
 
 float activate(Activation activation, float value) {
   return with_activation(activation, [&](auto function) { return function.value(value); });
@@ -33,11 +35,13 @@ class Values {
 
 class TileEmulator {
  public:
-  TileEmulator(const chain::Job& job, int index)
-      : job_(job), tile_(job.tile(index)), values_(load(0)), kept_(values_) {}
+  TileEmulator(const chain::Job& job, int index, WrittenGates& written)
+      : job_(job), written_(written), tile_(job.tile(index)), values_(load(0)), kept_(values_) {}
 
-  void run(const chain::Step& step, const chain::StepDetails& details,
-           const chain::Packing& packing) {
+  void run(int index, const chain::Packing& packing) {
+    const chain::Step& step = job_.steps[index];
+    const chain::StepDetails& details = job_.details[index];
+    const chain::StepCells recorded = job_.recorded(details, tile_);
     if (step.moves.recalls) values_ = kept_;
     if (step.moves.keeps) kept_ = values_;
     if (step.load != chain::no_transfer) kept_ = load(step.load);
@@ -45,13 +49,15 @@ class TileEmulator {
     if (std::max(cells.input_groups, cells.result_groups) > chain::groups) {
       throw Error("a step is wider than the tile");
     }
-    Values operand = stage(step, packing, cells);
+    Values operand = stage(step, packing, cells, {job_.gates[index].pre, recorded.inputs});
     values_ = Values(job_.fold);
     for (int row = 0; row < details.out_channels; ++row) {
       for (int cell = cells.results.first; cell < cells.results.end; ++cell) {
         const float sum = multiply(step, details, cells, operand, row, cell);
         const float residual = step.moves.adds_kept ? kept_.at(row, cell) : 0;
-        const float mid = activate(step.mid, sum + cpu::read_or(packing.weights->bias, row, 0));
+        const float biased = sum + cpu::read_or(packing.weights->bias, row, 0);
+        const float mid =
+            activate(step.mid, gate({job_.gates[index].mid, recorded.results}, row, cell, biased));
         values_.at(row, cell) = activate(step.post, mid + residual);
       }
     }
@@ -62,6 +68,28 @@ class TileEmulator {
   }
 
  private:
+  struct TileGates {
+    const chain::Gates& gates;
+    Cells recorded;
+  };
+
+  /// Records or replays a value's gate.
+  float gate(TileGates own, int channel, int cell, float value) {
+    const auto& [gates, recorded] = own;
+    const bool records = job_.gating == chain::Gating::records;
+    if (!gates.exist() || (records && !recorded.holds(cell))) return value;
+    if (!gates.stored.cells_in(tile_).holds(cell)) {
+      if (records) throw Error("a gate lies outside its tensor");
+      return NAN;
+    }
+    std::uint16_t& word = job_.gate_words[gates.word_of(tile_, job_.stride.value(), channel, cell)];
+    const int bit = 1 << channel % chain::gate_channels;
+    if (!records) return (word & bit) != 0 ? value : value * gates.slope;
+    if (!written_.emplace(&word, bit).second) throw Error("two tiles record one gate");
+    word = static_cast<std::uint16_t>(value > 0 ? word | bit : word & ~bit);
+    return value;
+  }
+
   template <class Visit>
   void for_each_element(int number, const Visit& visit) const {
     const chain::Transfer& transfer = job_.transfers[number];
@@ -89,7 +117,7 @@ class TileEmulator {
   }
 
   Values stage(const chain::Step& step, const chain::Packing& packing,
-               const chain::StepCells& cells) {
+               const chain::StepCells& cells, TileGates gates) {
     const LayerWeights& weights = *packing.weights;
     Values operand(job_.fold);
     const Activation pre = Activation::leaky_relu(step.pre.slope);
@@ -101,8 +129,9 @@ class TileEmulator {
           value /= std::sqrt(cpu::read(weights.running_var, c) + packing.layer->eps);
           value = value * cpu::read_or(weights.gamma, c, 1) + cpu::read_or(weights.beta, c, 0);
         }
-        operand.at(c, cell) =
-            cells.inputs.holds(cell) ? activate(pre, static_cast<float>(value)) : 0;
+        operand.at(c, cell) = cells.inputs.holds(cell)
+                                  ? activate(pre, gate(gates, c, cell, static_cast<float>(value)))
+                                  : 0;
       }
     }
     return operand;
@@ -130,6 +159,7 @@ class TileEmulator {
   }
 
   const chain::Job& job_;
+  WrittenGates& written_;
   chain::Tile tile_;
   Values values_;
   Values kept_;
@@ -168,10 +198,11 @@ void ChainEmulator::pack(std::span<const chain::Packing> packings,
 void ChainEmulator::run(const chain::Job& job, const Context& /*context*/) const {
   jobs_.push_back(job);
   check_fills(job);
+  WrittenGates written;
   for (int index = 0; index < job.tiles; ++index) {
-    TileEmulator tile(job, index);
+    TileEmulator tile(job, index, written);
     for (int i = 0; i < job.step_count; ++i)
-      tile.run(job.steps[i], job.details[i], packings_.at(job.packed + job.steps[i].packed));
+      tile.run(i, packings_.at(job.packed + job.steps[i].packed));
   }
 }
 
