@@ -1,7 +1,8 @@
 """Times whole models after atrous.fuse, beside eager PyTorch and torch.compile, in fp32.
 
 Each case is checked first, then called from a plain Python loop. A training step is the forward
-pass, a loss and all parameter gradients. A GPU uses TF32, as PyTorch's convolutions do by default.
+pass, a loss and all parameter gradients. Saliency is the input's gradient, of a frozen model in
+eval mode. A GPU uses TF32, as PyTorch's convolutions do by default.
 The peer "rewritten" is the model in fp16 and channels-last, compiled, and always a CUDA graph.
 """
 
@@ -12,7 +13,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +29,7 @@ from model_floor import floor_seconds
 from networks import ProfileNetwork, Vocoder, temporal_network
 from rewritten import rewrite
 from splice_network import SpliceNetwork, load_network
-from steps import Step, inference_step, outcome, relative_error, training_step
+from steps import Step, inference_step, outcome, relative_error, saliency_step, training_step
 
 PEERS = ("eager", "compiled", "rewritten")
 # The fused model may be this many times as far from full fp32 as eager PyTorch is, plus a floor.
@@ -43,18 +44,20 @@ class Case:
     build: Callable[[], nn.Module]
     gpu_shape: Shape
     cpu_shape: Shape
-    training: bool = False
+    mode: Literal["inference", "training", "saliency"] = "inference"
 
 
 CASES = {
     "splice-batch": Case(SpliceNetwork, (32, 4, 15000), (2, 4, 15000)),
     "splice-variant": Case(SpliceNetwork, (1, 4, 10101), (1, 4, 10101)),
-    "splice-train": Case(SpliceNetwork, (12, 4, 15000), (1, 4, 15000), training=True),
+    "splice-train": Case(SpliceNetwork, (12, 4, 15000), (1, 4, 15000), "training"),
+    "splice-saliency": Case(SpliceNetwork, (32, 4, 15000), (2, 4, 15000), "saliency"),
     "profile": Case(ProfileNetwork, (512, 4, 2114), (8, 4, 2114)),
+    "profile-saliency": Case(ProfileNetwork, (512, 4, 2114), (8, 4, 2114), "saliency"),
     "vocoder": Case(Vocoder, (4, 80, 512), (1, 80, 32)),
-    "vocoder-train": Case(Vocoder, (16, 80, 32), (1, 80, 16), training=True),
+    "vocoder-train": Case(Vocoder, (16, 80, 32), (1, 80, 16), "training"),
     "tcn": Case(temporal_network, (32, 32, 4096), (2, 32, 4096)),
-    "tcn-train": Case(temporal_network, (32, 32, 4096), (2, 32, 4096), training=True),
+    "tcn-train": Case(temporal_network, (32, 32, 4096), (2, 32, 4096), "training"),
 }
 
 
@@ -68,29 +71,32 @@ def prepare(case: Case, arguments: argparse.Namespace) -> tuple[nn.Module, Tenso
         x = functional.one_hot(torch.randint(channels, (batch, length))).mT.contiguous().float()
     else:
         x = torch.randn(batch, channels, length)
-    return model.to(arguments.device).train(case.training), x.to(arguments.device)
+    model.train(case.mode == "training").requires_grad_(case.mode != "saliency")
+    return model.to(arguments.device), x.to(arguments.device)
 
 
 def compiled_steps(model: nn.Module, x: Tensor, case: Case, peers: list[str]) -> dict[str, Any]:
     torch.compiler.reset()
     steps = {}
     if "compiled" in peers:
-        steps["compiled"] = make_step(torch.compile(model), x, case.training)
-    if "rewritten" in peers and x.is_cuda and not case.training:
+        steps["compiled"] = make_step(torch.compile(model), x, case)
+    if "rewritten" in peers and x.is_cuda and case.mode == "inference":
         rewritten, transposed = rewrite(model, x)
-        steps["rewritten"] = make_step(torch.compile(rewritten), transposed, training=False)
+        steps["rewritten"] = make_step(torch.compile(rewritten), transposed, case)
     return steps
 
 
-def make_step(model: Any, x: Tensor, training: bool) -> Step:
-    if training:
+def make_step(model: Any, x: Tensor, case: Case) -> Step:
+    if case.mode == "saliency":
+        return saliency_step(model, x)
+    if case.mode == "training":
         return training_step(model, (x,), lambda y: y.square().mean())
     return inference_step(model, (x,))
 
 
 def comparable(step: Step, case: Case) -> Tensor:
     # A trained network's probabilities are nearly all 0 or 1, which would hide errors.
-    are_probabilities = case.build is SpliceNetwork and not case.training
+    are_probabilities = case.build is SpliceNetwork and case.mode == "inference"
     return outcome(step).clamp(min=1e-30).log() if are_probabilities else outcome(step)
 
 
@@ -104,7 +110,8 @@ def check(name: str, steps: dict[str, Any], case: Case) -> dict[str, float]:
         for peer in ("eager", "fused", "rewritten")
         if peer in steps
     }
-    limit = ERROR_RATIO * errors["eager"] + (GRADIENT_FLOOR if case.training else OUTPUT_FLOOR)
+    floor = OUTPUT_FLOOR if case.mode == "inference" else GRADIENT_FLOOR
+    limit = ERROR_RATIO * errors["eager"] + floor
     if not errors["fused"] <= limit:
         sys.exit(f"{name}: the fused model's error is {errors['fused']:.2g}, above {limit:.2g}")
     return errors
@@ -114,7 +121,7 @@ def measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
     case, device = CASES[name], torch.device(arguments.device)
     model, x = prepare(case, arguments)
     models = {"fused": atrous.fuse(copy.deepcopy(model)), "eager": model}
-    steps = {peer: make_step(models[peer], x, case.training) for peer in models}
+    steps = {peer: make_step(models[peer], x, case) for peer in models}
     steps |= compiled_steps(model, x, case, arguments.peers)
     result = {"case": name, "shape": x.shape, "error": check(name, steps, case), "ms": {}}
     result["backend"] = atrous.last_backend()
@@ -125,7 +132,7 @@ def measure(name: str, arguments: argparse.Namespace) -> dict[str, Any]:
                 [steps[peer]], device, graph=graph, budget=0.2
             )
     result["peak_mb"] = {peer: peak_bytes(steps[peer], device) / 1e6 for peer in models}
-    if x.is_cuda and not case.training:
+    if x.is_cuda and case.mode == "inference":
         result["floor_ms"] = 1e3 * floor_seconds(model, x, measure_rates(device, ["fp16"]))
     return result
 
@@ -138,7 +145,7 @@ def warm_cache(name: str, arguments: argparse.Namespace) -> None:
 
 
 def print_row(case: str, shape: str, *cells: str) -> None:
-    print(f"{case:15} {shape:15}", *(f"{cell:>17}" for cell in cells), flush=True)
+    print(f"{case:16} {shape:15}", *(f"{cell:>17}" for cell in cells), flush=True)
 
 
 def print_result(result: dict[str, Any], peers: list[str]) -> None:

@@ -34,6 +34,12 @@ def training_step(
     return step
 
 
+def saliency_step(model: Any, x: Tensor) -> Step:
+    """The forward pass, and the input's gradient for the sum of the output's second channel."""
+    leaf = x.detach().requires_grad_()
+    return lambda: torch.autograd.grad(model(leaf)[:, 1].sum(), leaf)
+
+
 def outcome(step: Step) -> Tensor:
     """All that a step returns, as one vector."""
     torch.manual_seed(1)  # The same dropout for each.

@@ -67,6 +67,7 @@ void differentiate_chained(Backward& backward, const ChainedRun& chained) {
   };
   std::map<int, Buffer> buffers;  // Of the backward program's tensors.
   std::vector<Signal> inputs;
+  inputs.reserve(chained.given.size());
   for (const auto [tensor, gradient] : chained.given) {
     inputs.push_back((buffers[gradient] = backward.gradients.take(all_of(tensor))).signal);
   }

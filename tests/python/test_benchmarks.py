@@ -18,10 +18,10 @@ from splice_data import random_dna
 import atrous
 
 
-@pytest.fixture
-def run_benchmark(monkeypatch):
+@pytest.fixture(params=["training", "saliency"])
+def run_benchmark(request, monkeypatch):
     shape = 1, 32, 40
-    cases = {"tcn": models.Case(models.temporal_network, shape, shape, training=True)}
+    cases = {"tcn": models.Case(models.temporal_network, shape, shape, request.param)}
     monkeypatch.setattr(models, "CASES", cases)
 
     def run(*arguments):
