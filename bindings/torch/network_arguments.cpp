@@ -82,6 +82,18 @@ std::vector<Signal> signals_of(const Tensors& inputs, Views& views, DataType typ
   return signals;
 }
 
+std::vector<MaskDraw> draws_of(std::span<const std::int64_t> fields) {
+  constexpr std::size_t count = 6;
+  if (fields.size() % count != 0) refuse("a mask's draw has ", count, " fields");
+  std::vector<MaskDraw> draws;
+  for (; !fields.empty(); fields = fields.subspan(count)) {
+    draws.push_back({static_cast<std::size_t>(fields[0]), static_cast<std::uint64_t>(fields[1]),
+                     static_cast<std::uint64_t>(fields[2]), static_cast<int>(fields[3]),
+                     fields[4] != 0, static_cast<std::uint32_t>(fields[5])});
+  }
+  return draws;
+}
+
 std::vector<MutableSignal> allocate_outputs(const std::vector<Schedule::OutputShape>& shapes,
                                             std::int64_t batch, DataType type, Place place,
                                             Tensors& outputs) {

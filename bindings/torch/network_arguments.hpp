@@ -31,4 +31,7 @@ std::vector<MutableSignal> allocate_outputs(const std::vector<Schedule::OutputSh
                                             std::int64_t batch, DataType type, Place place,
                                             Tensors& outputs);
 
+/// Each is MaskDraw's fields, in order.
+std::vector<MaskDraw> draws_of(std::span<const std::int64_t> fields);
+
 }  // namespace atrous::binding

@@ -117,14 +117,19 @@ std::vector<std::int64_t> list_kept(const Tensor& graph, const Tensors& inputs,
 /// The outputs, and then the saved blocks. Empty if the inputs do not fit the graph.
 Tensors train_forward(const Tensor& graph, const Tensors& inputs, const Tensors& parameters,
                       const Wanted& goals, std::int64_t flags, std::int64_t references,
-                      const Tensors& buffers, const std::vector<double>& norm_settings) {
+                      const Tensors& buffers, const std::vector<double>& norm_settings,
+                      const std::vector<std::int64_t>& draw_fields) {
   TrainingCall training(graph, inputs, parameters, goals, {flags}, references);
   if (!training.schedule) return {};
   const TrainingSchedule& schedule = *training.schedule;
   const DataType type = training.type();
   const std::vector<NormUpdate> updates = read_updates(training, buffers, norm_settings);
-  std::vector<Signal> input_signals;
-  for (const Tensor& x : inputs) input_signals.push_back(training.view_input(x));
+  const std::vector<MaskDraw> draws = draws_of(draw_fields);
+  std::vector<Signal> input_signals(inputs.size());
+  for (std::size_t i = 0; i < inputs.size(); ++i) {
+    if (std::ranges::count(draws, i, &MaskDraw::input) > 0) continue;
+    input_signals[i] = training.view_input(inputs[i]);
+  }
 
   Tensors results;
   const std::vector<MutableSignal> outputs = allocate_outputs(
@@ -135,7 +140,7 @@ Tensors train_forward(const Tensor& graph, const Tensors& inputs, const Tensors&
     results.push_back(allocate(training.place, {size}, aoti_torch_dtype_uint8()));
     saved.push_back(results.back().data_ptr());
   }
-  const TrainingArgs args{{input_signals, training.weights, outputs}, saved, updates};
+  const TrainingArgs args{{input_signals, training.weights, outputs}, saved, updates, draws};
   Call& call = training.call;
   schedule.forward(args,
                    call.launch_context(schedule.forward_workspace_bytes(args, call.context())));
@@ -242,9 +247,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(atrous, library) {
   const std::string shared =
       "(Tensor graph, Tensor[] inputs, Tensor[] parameters, int[] goals, int flags, int references";
   library.def(("_training_keeps" + shared + ") -> int[]").c_str());
-  library.def(
-      ("_train_forward" + shared + ", Tensor(a!)[] buffers, float[] norm_settings) -> Tensor[]")
-          .c_str());
+  library.def(("_train_forward" + shared +
+               ", Tensor(a!)[] buffers, float[] norm_settings, int[] draws) -> Tensor[]")
+                  .c_str());
   library.def(("_train_backward" + shared +
                ", Tensor[] saved, Tensor[] dys, int[] has_dy, bool uses_up_saved, int[] wanted) -> "
                "Tensor[]")

@@ -38,6 +38,18 @@ struct NormUpdate {
   std::optional<double> momentum = 0.1;  ///< Empty: the average over `batches_tracked`.
 };
 
+/// A mask that the forward pass draws as it goes, so that its input may be absent. Its values, in
+/// their dense order, are dealt out in turn to streams of Philox4x32-10, as to the threads of
+/// PyTorch's GPU kernel. It has fewer than 2^31 values.
+struct MaskDraw {
+  std::size_t input = 0;
+  std::uint64_t seed = 0;
+  std::uint64_t first_counter = 0;  ///< Of each stream.
+  int streams = 1;
+  bool deals_eight = false;         ///< A stream's turn is 8 values, or else 4.
+  std::uint32_t first_dropped = 0;  ///< Lower random words keep their value.
+};
+
 /// Both passes get the same.
 struct TrainingArgs {
   NetworkArgs network{};
@@ -45,6 +57,7 @@ struct TrainingArgs {
   std::span<void* const> saved{};
   /// Empty, or one for each node that has weights. Only the forward pass looks at them.
   std::span<const NormUpdate> updates{};
+  std::span<const MaskDraw> draws{};  ///< Only the forward pass looks at them.
 };
 
 struct LayerGradients {

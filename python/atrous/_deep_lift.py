@@ -87,7 +87,7 @@ def _multipliers(
     flags = _backends.forced | _native.tf32_flag(x)
     call = whole.network._table, [rows], whole.parameters, goals, flags, count
     try:
-        results = run_forward(*call, [], [])
+        results = run_forward(*call, [], [], [])
     except RuntimeError as error:
         _native.raise_if_out_of_memory(error)
         raise

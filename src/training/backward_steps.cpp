@@ -154,7 +154,8 @@ void differentiate_dropout(Backward& backward, const Operation& operation) {
   if (backward.wants(operation.x)) {
     job.slope = steps.mid.slope;
     job.signs = run.note<std::uint8_t>(notes.mid_signs);
-    job.dropout = {.gain = steps.gain, .kept = run.note<std::uint8_t>(notes.kept)};
+    job.gain = steps.gain;
+    job.kept_signs = run.note<std::uint8_t>(notes.kept);
     backward.accumulate(backward.read_by(operation, operation.x), job);
   } else if (changes_dy) {
     run.launch(job);

@@ -79,6 +79,10 @@ class RunPlanner {
     std::ranges::transform(lengths_, whole.begin(), [](int64_t size) { return Range{0, size}; });
     run_.forward = plan_part(std::move(forward_), plan_.ranges, context, kernels);
     run_.backward = plan_part(std::move(backward_), Ranges(lengths_, whole), context, kernels);
+    const auto joins_layers = [](const graph::Launch& launch) { return launch.count > 1; };
+    if (std::ranges::none_of(run_.forward->launches, joins_layers) && !run_.trained.empty()) {
+      return std::nullopt;
+    }
     const float chained = run_.forward->cycles + run_.backward->cycles;
     if (least_gain * chained > cycles_alone(kernels.chains(context)->machine(context))) {
       return std::nullopt;

@@ -132,16 +132,25 @@ void run_step(Run& run, const Operation& operation) {
 void run_dropout(Run& run, const Operation& operation) {
   const DropoutSteps steps(operation);
   const Notes& notes = run.plan.notes[operation.result];
-  run.launch(
-      Rectify{.extent = run.plan.extent_of(operation),
+  Rectify job{.extent = run.plan.extent_of(operation),
               .x = run.operand_of(operation, operation.x),
               .mid_slope = steps.mid.slope,
               .mid_signs = run.note<std::uint8_t>(notes.mid_signs),
-              .dropout = {run.mask_of(operation), steps.gain, run.note<std::uint8_t>(notes.kept)},
+              .gain = steps.gain,
+              .kept_signs = run.note<std::uint8_t>(notes.kept),
               .addend = steps.addend ? run.operand_of(operation, *steps.addend) : Signal{},
               .post_slope = steps.post.slope,
               .post_signs = run.note<std::uint8_t>(notes.post_signs),
-              .result = run.result_of(operation)});
+              .result = run.result_of(operation)};
+  const int64_t first = run.plan.ranges.needed(operation.result).first;
+  for (const MaskDraw& draw : run.args.draws) {
+    if (run.program.inputs[draw.input] != steps.mask.tensor) continue;
+    job.mask = Signal::dense(nullptr, steps.mask.channels, run.plan.length_of(steps.mask));
+    return run.launch(DrawingRectify{job, MaskStreams(draw), first});
+  }
+  job.mask = run.signal(steps.mask);
+  job.mask.data = static_cast<const std::byte*>(job.mask.data) + first;
+  run.launch(job);
 }
 
 pass::Values all_of_x(const Run& run, const Operation& operation) {

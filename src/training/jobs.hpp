@@ -13,8 +13,9 @@
 
 namespace atrous::training {
 
-using RowJob = std::variant<Rectify, RectifierGradient, ActivationGradient, Rescale, RowSums,
-                            ColumnSums, NormGradient, ColumnGradient, SumTerms, NormalizeWeights>;
+using RowJob =
+    std::variant<Rectify, DrawingRectify, RectifierGradient, ActivationGradient, Rescale, RowSums,
+                 ColumnSums, NormGradient, ColumnGradient, SumTerms, NormalizeWeights>;
 using ItemJob = std::variant<PrepareNorm, CountBatch, SplitMoments, SumCorrections, SumParts,
                              DerivationGradient, DrawMask>;
 

@@ -1,7 +1,6 @@
 #include "training/run.hpp"
 
 #include "backends.hpp"
-#include "training/dropout.hpp"
 
 namespace atrous::training {
 namespace {
@@ -96,12 +95,6 @@ pass::Step Run::combination(const Operation& operation) const {
   step.operand = operand_of(operation, operand);
   if (operand.channels == 1) step.operand.channel_stride = 0;
   return step;
-}
-
-Signal Run::mask_of(const Operation& operation) const {
-  Signal mask = tensors_[DropoutSteps(operation).mask.tensor].buffer.signal;
-  mask.data = static_cast<const std::byte*>(mask.data) + tensors_[operation.result].first;
-  return mask;
 }
 
 void Run::launch(const RowJob& job) {

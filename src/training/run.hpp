@@ -59,7 +59,6 @@ class Run {
   [[nodiscard]] Signal operand_of(const Operation& operation, View view) const;
   /// Adds or multiplies by such an operand, which it may repeat.
   [[nodiscard]] pass::Step combination(const Operation& operation) const;
-  [[nodiscard]] Signal mask_of(const Operation& operation) const;
   [[nodiscard]] MutableSignal moved(MutableSignal signal, int64_t channels,
                                     int64_t positions) const;
 

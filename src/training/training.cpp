@@ -2,6 +2,7 @@
 #include "atrous/training.hpp"
 
 #include <algorithm>
+#include <limits>
 #include <utility>
 
 #include "graph/refuse.hpp"
@@ -49,10 +50,25 @@ void check_both(const Plan& plan, const TrainingArgs& args, const Context& conte
   }
 }
 
+void check_draw(const Plan& plan, const MaskDraw& draw) {
+  if (draw.input >= plan.goals.masks.size() || !plan.goals.masks[draw.input]) {
+    refuse("input ", draw.input, " is drawn, but is not a mask");
+  }
+  const int mask = plan.program->inputs[draw.input];
+  const int64_t values = plan.shape.batch * plan.program->channels[mask] * plan.length_of({mask});
+  if (draw.streams < 1 || values > std::numeric_limits<int>::max()) {
+    refuse("a drawn mask needs at least one stream, and fewer than 2^31 values");
+  }
+}
+
 void check_forward(const Plan& plan, const TrainingArgs& args, const Context& context) {
   check_both(plan, args, context);
   const auto is_absent = [](const auto& signal) { return signal.data == nullptr; };
-  if (std::ranges::any_of(args.network.inputs, is_absent)) refuse("an input is missing");
+  for (const MaskDraw& draw : args.draws) check_draw(plan, draw);
+  for (std::size_t i = 0; i < args.network.inputs.size(); ++i) {
+    const bool is_drawn = std::ranges::count(args.draws, i, &MaskDraw::input) > 0;
+    if (is_absent(args.network.inputs[i]) && !is_drawn) refuse("an input is missing");
+  }
   if (std::ranges::any_of(args.network.outputs, is_absent)) refuse("an output is missing");
   if (!args.updates.empty())
     check_count("updates", args.updates.size(), args.network.weights.size());

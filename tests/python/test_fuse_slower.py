@@ -7,6 +7,8 @@ from fuse_oracle import Twins
 from test_fuse_steps import SIDES, around
 from torch import nn
 
+import atrous
+
 pytestmark = pytest.mark.usefixtures("no_tf32")
 
 
@@ -36,6 +38,13 @@ def test_one_wide_tap_a_phase_is_left_to_pytorch_in_training(kernel_size):
         with torch.set_grad_enabled(trains):
             torch.testing.assert_close(twins.fused(x), twins.stock(x))
         assert ("PyTorch is faster" in twins.report()) == (trains and kernel_size == 3)
+
+
+@pytest.mark.parametrize("between", [nn.Identity(), nn.Tanh()])
+def test_two_bare_convolutions_train_as_blocks_on_a_gpu(device, between):
+    model = atrous.fuse(nn.Sequential(conv(), between, conv()).to(device))
+    is_network = model(signal().to(device)).grad_fn.name() == "_NetworkBackward"
+    assert is_network == (device.type == "cpu" or isinstance(between, nn.Tanh))
 
 
 @pytest.mark.parametrize(

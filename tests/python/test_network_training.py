@@ -25,7 +25,6 @@ from atrous import _network
 from atrous._native import AUTOCAST
 from atrous._norm import read_norm
 from atrous._training import Mask, Trainer, WeightNorm, normalized_weights, trainer
-from atrous._training.dropout import find_dealer
 
 
 def prepare(model, device, batch=2, dtype=torch.float32):
@@ -230,31 +229,6 @@ def test_dropout_draws_stocks_masks(target, no_tf32, seed):
         gradients = torch.autograd.grad(y, leaves, torch.randn_like(y), create_graph=seed == 0)
         results.append([y, *gradients])
     assert relative_error(*results) < 1e-5
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
-def test_large_masks_are_stocks(gpu_target, dtype):
-    like = torch.empty(3, 1, 1, device=gpu_target, dtype=dtype)
-    assert find_dealer(like.device, dtype) is not None
-    masks = [Mask(length, p) for length in (5000, 50_001, 70_000, 311_111) for p in (0.1, 0.5)]
-    for seed in (5, 2**64 - 3):
-        torch.manual_seed(seed)
-        drawn = [mask.draw(like, 24) for mask in masks]
-        torch.manual_seed(seed)
-        for kept, mask in zip(drawn, masks, strict=True):
-            assert torch.equal(kept, torch.dropout(like.new_ones(kept.shape), mask.p, True) != 0)
-
-
-@pytest.mark.gpu
-def test_each_replay_of_a_graph_draws_a_new_mask():
-    like, graph = torch.empty(8, 1, 1, device="cuda"), torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        mask = Mask(10_000, 0.5).draw(like, 8)
-    graph.replay()
-    first = mask.clone()
-    graph.replay()
-    assert not torch.equal(first, mask)
 
 
 def test_an_unused_output_leaves_its_weights_without_gradients():

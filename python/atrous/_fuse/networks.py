@@ -80,8 +80,8 @@ class NetworkStep:
             return None
         needs_gradient = is_grad_enabled() and _any_requires_grad(*signals, *values)
         trains = needs_gradient or batch_norms or self._stretch.has_dropout
-        lone = self._stretch.lone_layer
-        if trains and lone and not slower.trains_alone(signals[0], lone.options.get("geometry")):
+        steps, layers = len(self._stretch.operations), self._stretch.geometries
+        if trains and not slower.trains_as_a_network(signals[0], steps, layers):
             return None
         if trains and not (may_train() and _statistics_are_constants(values[len(parameters) :])):
             return None

@@ -21,7 +21,7 @@ _WIDE_STRIDE = Obstacle(
 )
 _AMX = Obstacle("PyTorch is faster in bfloat16 on a CPU with AMX", ADVICE)
 _SHORT_ROWS = Obstacle("PyTorch is faster in bfloat16 on many short rows", ADVICE)
-_LARGE_LINEAR = Obstacle("PyTorch is faster for a large one, and in training", ADVICE)
+_LARGE_LINEAR = Obstacle("PyTorch is faster for a large one", ADVICE)
 _EXACT_LINEAR = Obstacle(
     "PyTorch is faster in float32 without TF32",
     "Use float16 or bfloat16, or allow TF32 for both convolutions and matrix products.",
@@ -63,19 +63,21 @@ def of_a_trained_layer(
     return of_a_lone_convolution(dtype, device, filters, geometry) if has_one_tap else None
 
 
-def trains_alone(x: Tensor, geometry: Geometry | None) -> bool:
-    """Whether a network of one layer pays. A block, or PyTorch, takes less of the host."""
+def trains_as_a_network(x: Tensor, steps: int, layers: Sequence[Geometry | None]) -> bool:
+    """Whether a stretch pays for its autograd node. Blocks, or PyTorch, take less of the host."""
+    if len(layers) != 1:
+        return x.is_cpu or steps > 2 or not layers
+    (geometry,) = layers
     if not x.is_cpu or geometry is None or geometry.fits_a_block:
         return False
     return x.dim() == 3 and x.size(1) > 1  # A stem on raw audio has too little to multiply.
 
 
 def of_a_linear_layer(
-    dtype: torch.dtype, device: torch.device, weights: int, trains: bool, may_use_tf32: bool
+    dtype: torch.dtype, device: torch.device, weights: int, may_use_tf32: bool
 ) -> Obstacle | None:
     if device.type != "cuda":
         return None
     if dtype is torch.float32 and not may_use_tf32:  # A network has one precision throughout, too.
         return _EXACT_LINEAR
-    is_slower = trains or weights > _MOST_LINEAR_WEIGHTS
-    return _LARGE_LINEAR if is_slower else None
+    return _LARGE_LINEAR if weights > _MOST_LINEAR_WEIGHTS else None

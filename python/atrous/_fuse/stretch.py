@@ -43,7 +43,7 @@ class Stretch:
         self.sizes = [node for node in options if node.kind is Kind.SIZE]
         self.norms = [operation.norm for operation in operations if operation.norm is not None]
         layers = [operation for operation in operations if operation.name in ("conv", "linear")]
-        self.lone_layer = layers[0] if len(layers) == 1 else None
+        self.geometries = [layer.options.get("geometry") for layer in layers]
         self.has_dropout = any(operation.name == "dropout" for operation in operations)
         self.has_linear_layers = any(operation.name == "linear" for operation in operations)
 

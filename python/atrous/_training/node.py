@@ -12,6 +12,7 @@ from atrous import _native
 from atrous._autograd import needs_stock_gradients
 from atrous._native import AUTOCAST
 from atrous._network import GROUP, POSITION, Entry
+from atrous._training.dropout import Draw
 from atrous._training.nodes import Node, find_ancestors, write_nodes
 from atrous._training.replay import stock_gradients
 
@@ -57,13 +58,20 @@ class Subgraph:
         self._goals: dict[tuple[bool, ...], Goals] = {}
 
     def run(
-        self, tensors: list[Tensor], flags: int, buffers: list[Tensor], norm_settings: list[float]
+        self,
+        tensors: list[Tensor],
+        flags: int,
+        buffers: list[Tensor],
+        norm_settings: list[float],
+        draws: dict[int, Draw],
     ) -> tuple[Sequence[Tensor], list[int]]:
         """The outputs, and which of them the backward pass reads."""
         is_on = torch.is_grad_enabled()
         key = (bool(flags & AUTOCAST), *[is_on and tensor.requires_grad for tensor in tensors])
         goals = self._goals.get(key) or self._add_goals(key, tensors, flags)
-        return _apply(*tensors, (self, goals, flags, buffers, norm_settings)), goals.kept_outputs
+        return _apply(
+            *tensors, (self, goals, flags, buffers, norm_settings, draws)
+        ), goals.kept_outputs
 
     def arguments(self, tensors: Sequence[Tensor], wanted: list[bool], flags: int) -> list[Any]:
         """Those that all three operators start with. The last is DeepLIFT's."""
@@ -91,16 +99,17 @@ class _Network(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
         """The last argument holds all but the tensors, out of autograd's sight."""
-        *tensors, (graph, goals, flags, buffers, norm_settings) = arguments
+        *tensors, (graph, goals, flags, buffers, norm_settings, draws) = arguments
+        fields = [field for place, draw in draws.items() for field in (place, *draw)]
         results = run_forward(
-            *graph.arguments(tensors, goals.wanted, flags), buffers, norm_settings
+            *graph.arguments(tensors, goals.wanted, flags), buffers, norm_settings, fields
         )
         if not results:
             raise MisfitError
         outputs, blocks = results[: len(graph.outputs)], results[len(graph.outputs) :]
         unsaved = [tensors[index] for index in goals.unsaved]
         versions = [tensor._version for tensor in unsaved] if any(goals.wanted) else []
-        ctx.rest = graph, goals, flags, unsaved, versions
+        ctx.rest = graph, goals, flags, unsaved, versions, draws
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(*[outputs[index] for index in goals.constant_outputs])
         ctx.save_for_backward(
@@ -113,7 +122,7 @@ class _Network(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *dys: Tensor | None) -> tuple[Tensor | None, ...]:
         saved = ctx.saved_tensors
-        graph, goals, flags, unsaved, versions = ctx.rest
+        graph, goals, flags, unsaved, versions, draws = ctx.rest
         tensors: list[Any] = [None] * len(goals.wanted)
         for index, tensor in zip([*goals.unsaved, *goals.saved], [*unsaved, *saved], strict=False):
             tensors[index] = tensor
@@ -126,6 +135,8 @@ class _Network(torch.autograd.Function):
             if versions != [tensor._version for tensor in unsaved]:
                 raise RuntimeError("a parameter was modified in place after the forward pass")
             graph.is_differentiated_twice |= torch.is_grad_enabled()
+            for place, draw in draws.items():
+                tensors[place] = draw.written(tensors[place])
             found = stock_gradients(graph.nodes, graph.outputs, tensors, dys, wanted)
         else:
             found = run_backward(

@@ -17,7 +17,7 @@ from atrous._interception import active_mode
 from atrous._native import CUMULATIVE_AVERAGE
 from atrous._network import BATCH, NO_STATISTICS, Entry, Network
 from atrous._norm import NormState
-from atrous._training.dropout import Mask
+from atrous._training.dropout import Draw, Mask
 from atrous._training.node import MisfitError, list_kept
 from atrous._training.nodes import Node, find_ancestors, read_nodes
 from atrous._training.pieces import Piece, cut, find_branches
@@ -90,9 +90,7 @@ class Trainer:
         if self._declines(pieces, inputs, parameters, norms):
             return None
         values: dict[int, Any] = dict(zip(self._inputs, inputs, strict=True))
-        for number, mask in values.items():
-            if type(mask) is Mask:
-                values[number] = mask.draw(values[self._inputs[0]], *self._nodes[number].options)
+        draws = self._draw_masks(values)
         is_whole = len(pieces) == 1 and len(pieces[0].graph.nodes) == len(self._nodes)
         if not (is_whole or self._fits(list(values.values()), parameters, flags)):
             return None
@@ -100,7 +98,9 @@ class Trainer:
             for piece in pieces:
                 tensors = [self._protect(x, values[x]) for x in piece.inputs]
                 tensors += evaluate([parameters[index] for index in piece.parameters])
-                self._run_piece(piece, tensors, [norms[i] for i in piece.norms], flags, values)
+                own_norms = [norms[i] for i in piece.norms]
+                own_draws = {i: draws[x] for i, x in enumerate(piece.inputs) if x in draws}
+                self._run_piece(piece, tensors, own_norms, own_draws, flags, values)
         except MisfitError:
             return None
         seen = set(self._inputs)
@@ -109,6 +109,17 @@ class Trainer:
             outputs.append(values[y].clone() if y in seen else values[y])
             seen.add(y)
         return outputs
+
+    def _draw_masks(self, values: dict[int, Any]) -> dict[int, Draw]:
+        """Puts a tensor in each mask's place, and gives those that the kernels must still draw."""
+        draws = {}
+        for number, mask in values.items():
+            if type(mask) is Mask:
+                like, (channels,) = values[self._inputs[0]], self._nodes[number].options
+                values[number], draw = mask.draw(like, channels)
+                if draw is not None:
+                    draws[number] = draw
+        return draws
 
     def _cut(self) -> list[Piece]:
         """DistributedDataParallel reduces one piece's gradients while the next one runs."""
@@ -179,6 +190,7 @@ class Trainer:
         piece: Piece,
         tensors: list[Tensor],
         norms: list[NormState],
+        draws: dict[int, Draw],
         flags: int,
         values: dict[int, Tensor],
     ) -> None:
@@ -193,7 +205,7 @@ class Trainer:
             if tracked is not None:
                 buffers.append(tracked)
                 counters.append(tracked)
-        outputs, kept = piece.graph.run(tensors, flags, buffers, settings)
+        outputs, kept = piece.graph.run(tensors, flags, buffers, settings, draws)
         torch._C._increment_version(counters)
         values.update(zip(piece.outputs, outputs, strict=True))
         for index in kept:

@@ -50,6 +50,16 @@ struct VectorLanes {
     return flags;
   }
 
+  template <class Bits>
+  static Flags deal(Bits bits_from) {
+    std::uint8_t bytes[span_length];
+    for (int first = 0; first < span_length; first += 8) {
+      const int bits = bits_from(first);
+      for (int i = 0; i < 8; ++i) bytes[first + i] = bits >> i & 1;
+    }
+    return load_mask(bytes, span_length);
+  }
+
   [[gnu::noinline]] static void store(DataType type, std::uintptr_t row, int64_t end,
                                       const Pack& pack) {
     const MutablePatch target{element(type, row, 0), 0};

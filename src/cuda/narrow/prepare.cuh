@@ -1,5 +1,6 @@
 // Works out a layer's terms, and packs its weights. A block takes one of the result's channels, and
-// eight of its threads one of the window's.
+// eight of its threads one of the window's. Parameters are loaded before the wait: one of our
+// kernels always comes first, and has waited for whatever wrote them.
 #pragma once
 
 #include "cuda/core/parameter.cuh"
@@ -102,12 +103,12 @@ __global__ void __launch_bounds__(threads)
   const ForwardArgs& args = work.job.args;
   const int channel = own_channel();
   const bool exists = channel < problem.in_channels;
-  ptx::await_previous_kernel();
-  ptx::release_next_kernel();
   const RowWeights weights(problem, args.weight, Direction::forward);
   const Parameter bias(args.bias, static_cast<int>(blockIdx.x), blockIdx.x < problem.out_channels);
   const Parameter gamma(args.gamma, channel, exists);
   const Parameter beta(args.beta, channel, exists);
+  ptx::await_previous_kernel();
+  ptx::release_next_kernel();
   const Parameter running_mean(args.running_mean, channel, exists && records());
   const Parameter running_var(args.running_var, channel, exists && records());
   const bool counts = records() && args.batches_tracked != nullptr;
@@ -184,11 +185,11 @@ __global__ void __launch_bounds__(threads)
   const Problem& problem = work.problem;
   const Backward& job = work.job;
   const int channel = own_channel();
-  ptx::await_previous_kernel();
-  ptx::release_next_kernel();
   const RowWeights weights(problem, job.args.weight, Direction::backward);
   const ChannelNorm own_norm = job.saved->norms[channel];
   const float own_reach = job.saved->reaches[channel];
+  ptx::await_previous_kernel();
+  ptx::release_next_kernel();
 
   OperandTerms owed{};
   float owed_bound = 0;

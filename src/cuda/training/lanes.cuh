@@ -60,6 +60,17 @@ struct WarpLanes : Scalars {
     return flags;
   }
 
+  template <class Bits>
+  __device__ static Flags deal(Bits bits_from) {
+    const int own = bits_from(8 * lane_index());
+    Flags flags = 0;
+    training::for_each_in_pack([&](int i) {
+      const int bits = __shfl_sync(all_lanes, own, (lane_index() + count * i) / 8);
+      flags |= (bits >> lane_index() % 8 & 1) << i;
+    });
+    return flags;
+  }
+
   __device__ static void store(DataType type, std::uintptr_t row, std::int64_t end,
                                const Pack& pack) {
     const int room = in_span(end) - lane_index();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "pass_activations.hpp"
+#include "training/jobs/draw_mask.hpp"
 #include "training/jobs/segment.hpp"
 
 namespace atrous::training {
@@ -40,23 +41,17 @@ ATROUS_INLINE void drop(Flags kept, float gain, Pack<Values>& pack) {
       [&](int i) { pack.at[i] *= (kept & (1 << i)) != 0 ? Values{} + gain : Values{}; });
 }
 
-/// Multiplies by a mask and a gain. The forward pass reads the mask's bytes, and saves them as
-/// signs for the backward pass.
-struct Dropout {
-  Signal mask{};
-  float gain = 1;
-  std::uint8_t* kept = nullptr;
-};
-
-/// result = post(dropout(mid(norm(x))) + addend), for leaky ReLUs. Their signs are all that the
-/// backward pass needs. Everything but x is optional.
+/// result = post(dropout(mid(norm(x))) + addend), for leaky ReLUs. Their signs and the mask's are
+/// all that the backward pass needs. Everything but x is optional.
 struct Rectify {
   Extent extent{};
   Signal x{};
   const ChannelNorm* norm = nullptr;
   float mid_slope = 1;
   std::uint8_t* mid_signs = nullptr;
-  Dropout dropout{};
+  Signal mask{};  ///< Of bytes.
+  float gain = 1;
+  std::uint8_t* kept_signs = nullptr;
   Signal addend{};
   float post_slope = 1;
   std::uint8_t* post_signs = nullptr;
@@ -64,21 +59,40 @@ struct Rectify {
 
   template <class Lanes>
   ATROUS_INLINE void run(Place place) const {
+    run_with<Lanes>(place, mask.data != nullptr, [&](auto span) { return span.read_mask(mask); });
+  }
+
+  template <class Lanes, class MaskOf>
+  ATROUS_INLINE void run_with(Place place, bool drops, MaskOf mask_of) const {
     const ChannelNorm own = norm == nullptr ? ChannelNorm{} : norm[place.channel];
     for_each_span<Lanes>(extent, place, [&](auto span) {
       auto values = span.read(x);
       const auto more = span.read(addend);
-      const auto kept = span.read_mask(dropout.mask);
+      const auto kept = mask_of(span);
       if (norm != nullptr) {
         for_each_in_pack(
             [&](int i) { values.at[i] = (values.at[i] - own.mean) * own.scale + own.shift; });
       }
       if (mid_slope != 1) span.write_signs(mid_signs, rectify<Lanes>(mid_slope, values));
-      if (dropout.mask.data != nullptr) drop(kept, dropout.gain, values);
-      span.write_signs(dropout.kept, kept);
+      if (drops) drop(kept, gain, values);
+      span.write_signs(kept_signs, kept);
       if (addend.data != nullptr) for_each_in_pack([&](int i) { values.at[i] += more.at[i]; });
       if (post_slope != 1) span.write_signs(post_signs, rectify<Lanes>(post_slope, values));
       span.write(result, values);
+    });
+  }
+};
+
+/// The same with a mask that it draws, which has only strides. Drawing takes more registers.
+struct DrawingRectify : Rectify {
+  MaskStreams streams{};
+  int64_t first_value = 0;
+
+  template <class Lanes>
+  ATROUS_INLINE void run(Place place) const {
+    run_with<Lanes>(place, true, [&](auto span) {
+      const int64_t start = first_value + span.offset_in(mask);
+      return Lanes::deal([&](int position) { return streams.bits_from(start + position); });
     });
   }
 };
@@ -89,7 +103,8 @@ struct RectifierGradient {
   Signal dy{};
   float slope = 0;
   const std::uint8_t* signs = nullptr;
-  Dropout dropout{};
+  float gain = 1;
+  const std::uint8_t* kept_signs = nullptr;
   Signal addend{};
   MutableSignal dx{};
   float post_slope = 0;
@@ -101,12 +116,12 @@ struct RectifierGradient {
     for_each_span<Lanes>(extent, place, [&](auto span) {
       const auto passes = span.read_signs(signs);
       const auto passes_post = span.read_signs(post_signs);
-      const auto kept = span.read_signs(dropout.kept);
+      const auto kept = span.read_signs(kept_signs);
       auto gradients = span.read(dy);
       auto totals = span.read(addend);
       if (post_signs != nullptr) damp(post_slope, passes_post, gradients);
       span.write(before_post, gradients);
-      if (dropout.kept != nullptr) drop(kept, dropout.gain, gradients);
+      if (kept_signs != nullptr) drop(kept, gain, gradients);
       damp(slope, passes, gradients);
       for_each_in_pack([&](int i) { totals.at[i] += gradients.at[i]; });
       span.write(dx, totals);

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "atrous/training.hpp"
 #include "plan/arithmetic.hpp"
 #include "training/jobs/segment.hpp"
 
@@ -23,31 +24,53 @@ ATROUS_INLINE Quad philox(std::uint64_t key, std::uint64_t low, std::uint64_t hi
   return state;
 }
 
-/// A dropout's mask of bytes. Its values are dealt out in turn to `streams` of random numbers, as
-/// to the threads of PyTorch's kernel.
-struct DrawMask {
-  static constexpr int item_bytes = 8;
+/// A MaskDraw's values, eight at a time.
+struct MaskStreams {
+  MaskStreams() = default;
+  explicit MaskStreams(const MaskDraw& own) : draw(own), streams(own.streams) {}
 
-  int64_t items = 0;
-  std::uint64_t seed = 0;
-  std::uint64_t first_quad = 0;  ///< Of each stream.
+  /// Of the values from `8 * octet` on.
+  [[nodiscard]] ATROUS_INLINE int bits_of(int octet) const {
+    int bits = 0;
+    for (int half = 0; half < 2; ++half) {
+      const auto [turn, stream] = streams.divide(draw.deals_eight ? octet : 2 * octet + half);
+      const int counter = draw.deals_eight ? 2 * turn + half : turn;
+      const Quad words = philox(draw.seed, draw.first_counter + counter, stream);
+      for (int i = 0; i < 4; ++i)
+        bits |= words.at[i] < draw.first_dropped ? 1 << (4 * half + i) : 0;
+    }
+    return bits;
+  }
+
+  /// The same from any value on.
+  [[nodiscard]] ATROUS_INLINE int bits_from(int64_t value) const {
+    const auto skipped = static_cast<int>(value % 8);
+    int bits = 0;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1
+#endif
+    for (int more = skipped > 0 ? 1 : 0; more >= 0; --more) {
+      bits = bits << 8 | bits_of(static_cast<int>(value / 8) + more);
+    }
+    return bits >> skipped & 255;
+  }
+
+  MaskDraw draw{};
   Divisor streams{};
-  bool deals_pairs = false;         ///< A stream gives two quads in its turn, or else one.
-  std::uint32_t first_dropped = 0;  ///< Lower random words keep their value.
+};
+
+/// Writes a mask's bytes. An item is eight of them.
+struct DrawMask {
+  int64_t items = 0;
+  MaskStreams streams{};
   std::uint64_t* mask = nullptr;
 
   template <class Scalars>
   ATROUS_INLINE void run(int64_t item) const {
-    mask[item] = quad_of(static_cast<int>(item), 0) | quad_of(static_cast<int>(item), 1) << 32;
-  }
-
- private:
-  [[nodiscard]] ATROUS_INLINE std::uint64_t quad_of(int item, int half) const {
-    const auto [turn, stream] = streams.divide(deals_pairs ? item : 2 * item + half);
-    const Quad words = philox(seed, first_quad + (deals_pairs ? 2 * turn + half : turn), stream);
-    std::uint32_t bytes = 0;
-    for (int i = 0; i < 4; ++i) bytes |= words.at[i] < first_dropped ? 1U << 8 * i : 0;
-    return bytes;
+    const std::uint64_t bits = streams.bits_of(static_cast<int>(item));
+    std::uint64_t bytes = 0;
+    for (int i = 0; i < 8; ++i) bytes |= (bits >> i & 1) << 8 * i;
+    mask[item] = bytes;
   }
 };
 

@@ -5,6 +5,7 @@
 //   Flags                      an integer for each lane
 //   load(type, row, range)     a Pack of a row's first positions, with zeros outside the range
 //   load_mask(row, end)        Flags of a row of 0s and 1s, with bit i for a Pack's value i
+//   deal(bits_from)            the same from a function that gives 8 positions' bits
 //   store(type, row, end, pack)
 //   load_flags(bytes), store_flags(bytes, flags)     a byte for each lane
 //   sum(values)                over the lanes, the same in each
@@ -100,11 +101,13 @@ struct Span {
                        {held.first - first, end - first});
   }
 
+  [[nodiscard]] ATROUS_INLINE int64_t offset_in(Signal signal) const {
+    return sample * signal.batch_stride + channel * signal.channel_stride + first;
+  }
   /// Of a signal of bytes. The bits past the row's end may be anything.
   [[nodiscard]] ATROUS_INLINE Flags read_mask(Signal signal) const {
     if (signal.data == nullptr) return Flags{};
-    const int64_t offset = sample * signal.batch_stride + channel * signal.channel_stride + first;
-    return Lanes::load_mask(static_cast<const std::uint8_t*>(signal.data) + offset,
+    return Lanes::load_mask(static_cast<const std::uint8_t*>(signal.data) + offset_in(signal),
                             extent.length - first);
   }
 
