@@ -54,11 +54,6 @@ def _stock_convolutions(request, monkeypatch):
         monkeypatch.setattr(functional, "conv1d", without_cudnn()(functional.conv1d))
 
 
-@pytest.fixture(autouse=True)
-def _small_convolutions_run_in_our_kernels(monkeypatch):
-    monkeypatch.setattr("atrous._fuse.slower.SMALL_INPUT", 0)
-
-
 def force(name):
     backend, limit = TARGETS[name]
     device = torch.device(backend.split("_")[0])

@@ -8,7 +8,6 @@ from test_fuse_steps import SIDES, around
 from torch import nn
 
 import atrous
-from atrous._fuse.slower import SMALL_INPUT
 
 pytestmark = pytest.mark.usefixtures("no_tf32")
 
@@ -46,17 +45,6 @@ def test_two_bare_convolutions_train_as_blocks_on_a_gpu(device, between):
     model = atrous.fuse(nn.Sequential(conv(), between, conv()).to(device))
     is_network = type(model(signal().to(device)).grad_fn).__name__ == "_NetworkBackward"
     assert is_network == (device.type == "cpu" or isinstance(between, nn.Tanh))
-
-
-@pytest.mark.parametrize(("length", "trains"), [(30, True), (30, False), (2**21, True)])
-def test_a_small_bare_convolution_trains_in_pytorch_on_a_gpu(device, length, trains, monkeypatch):
-    monkeypatch.setattr("atrous._fuse.slower.SMALL_INPUT", SMALL_INPUT)
-    twins = Twins(nn.Sequential(nn.Conv1d(4, 2, 3)).to(device))
-    x = torch.randn(1, 4, length, device=device)
-    with torch.set_grad_enabled(trains):
-        torch.testing.assert_close(twins.fused(x), twins.stock(x))
-    is_left = x.is_cuda and trains and length == 30
-    assert ("PyTorch is faster" in twins.report()) == is_left
 
 
 @pytest.mark.parametrize(

@@ -175,7 +175,6 @@ class Body:
             pads_same=conv.padding is None,
             adds=adds,
             adds_in_place=block.add is not None and block.add.in_place,
-            is_bare=len(nodes) == 1,
             keeps_x=_keeps_x(block),
             keeps_y=not layer.post.is_identity() and _keeps_y(nodes[-1]),
         )

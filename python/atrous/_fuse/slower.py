@@ -1,13 +1,11 @@
 """The shapes that PyTorch runs faster than our kernels. docs/fuse.md has the measurements."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from atrous._fuse.graph import Geometry, Obstacle
-from atrous._interception import REAL_TYPES
 
 HAS_AMX: bool = torch.cpu._is_amx_tile_supported()
 
@@ -17,15 +15,12 @@ _FILLS_AMX = 64  # Channels, on both sides.
 _SHORT_ROW, _LARGE_BATCH = 16, 16
 _WIDE = 512  # Channels.
 _MOST_LINEAR_WEIGHTS = 2**20
-SMALL_INPUT = 2**23  # Values.
-_SMALL_CONVOLUTION = 2**32  # Multiply-adds.
 
 _WIDE_STRIDE = Obstacle(
     "PyTorch is faster for a wide, strided float32 layer", "Use float16 or bfloat16."
 )
 _AMX = Obstacle("PyTorch is faster in bfloat16 on a CPU with AMX", ADVICE)
 _SHORT_ROWS = Obstacle("PyTorch is faster in bfloat16 on many short rows", ADVICE)
-_SMALL_AND_BARE = Obstacle("PyTorch is faster at training a small convolution on its own", ADVICE)
 _LARGE_LINEAR = Obstacle("PyTorch is faster for a large one", ADVICE)
 _EXACT_LINEAR = Obstacle(
     "PyTorch is faster in float32 without TF32",
@@ -49,17 +44,6 @@ def of_a_block(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Obstacle | None
         if batch >= _LARGE_BATCH and length <= _SHORT_ROW and weight.shape[2] > 1:
             return _SHORT_ROWS
     return of_any_layer(dtype, x.device, weight.shape)
-
-
-def of_a_bare_block(x: Any, weight: Any) -> Obstacle | None:
-    """With no step to fuse, only a large one pays for its autograd node."""
-    if torch.compiler.is_compiling() or not (type(x) is Tensor and type(weight) in REAL_TYPES):
-        return None
-    if not (x.is_cuda and torch.is_grad_enabled() and (x.requires_grad or weight.requires_grad)):
-        return None
-    values = x.numel()
-    is_small = values < SMALL_INPUT and values * weight.shape[::2].numel() < _SMALL_CONVOLUTION
-    return _SMALL_AND_BARE if is_small else None
 
 
 def of_a_lone_convolution(

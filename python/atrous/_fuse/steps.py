@@ -72,7 +72,6 @@ class Step:
     pads_same: bool = False  # Adds the padding that keeps the length.
     adds: bool = False
     adds_in_place: bool = False
-    is_bare: bool = False  # The convolution is its only step.
     keeps_x: Keep | None = None
     keeps_y: bool = False
     # The kernels check all shapes anyway, but they refuse slowly. Once they have, we check first.
@@ -80,8 +79,6 @@ class Step:
 
     def run(self, x: Any, weight: Any, bias: Any, norm: Any, residual: Any, usual: bool) -> Any:
         """The result, or None to leave the steps to PyTorch. `usual` is `is_usual_context()`."""
-        if self.is_bare and (obstacle := slower.of_a_bare_block(x, weight)):
-            return self._decline(x, weight, obstacle.reason)
         state = NO_NORM if norm is None else read_norm(norm)
         if not (
             usual
