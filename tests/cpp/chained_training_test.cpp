@@ -19,9 +19,10 @@ training::Plan plan_for(const Graph& graph, const NetworkShape& shape, const Tra
 
 template <class Pass>
 void rehearse_and_run(const training::Plan& plan, const TrainingArgs& args, const Pass& pass) {
-  training::Run rehearsal(plan, args, {}, training::Mode::rehearsal);
+  const Context context;
+  training::Run rehearsal(plan, args, context, training::Mode::rehearsal);
   pass(rehearsal);
-  const Workspace workspace({}, rehearsal.workspace_bytes());
+  const Workspace workspace(context, rehearsal.workspace_bytes());
   training::Run run(plan, args, workspace.context(), training::Mode::real);
   pass(run);
 }
