@@ -13,10 +13,6 @@ using Home = graph::Storage::Home;
 
 std::size_t room_for(int64_t bytes) { return round_up(bytes, graph::Arena::alignment); }
 
-View whole(const Plan& plan, int tensor) {
-  return {.tensor = tensor, .channels = plan.program->channels[tensor]};
-}
-
 Plan plan_reference(const Scan& scan, std::span<const Change> changes) {
   const Coverer& coverer = scan.coverer;
   const Geometry& geometry = coverer.geometry();
@@ -96,7 +92,7 @@ void Reference::run() {
 
   for (int tensor = 0; tensor < std::ssize(interleaved_); ++tensor) {
     if (interleaved_[tensor] == 0) continue;
-    Overlay copy = overlay_of(whole(plan_, tensor));
+    Overlay copy = overlay_of(plan_.program->whole(tensor));
     copy.count = 1;
     copy.target = {memory_.get() + interleaved_[tensor]};
     copy.target_first = copy.patch_first = copy.reference_first;
@@ -180,7 +176,7 @@ class Batch::Run {
   }
 
   void write_input() const {
-    Overlay input = overlay_of(whole(plan_, plan_.program->inputs.front()), {0, 1});
+    Overlay input = overlay_of(plan_.program->whole(plan_.program->inputs.front()), {0, 1});
     input.kind = Overlay::Kind::input;
     input.patch = Signal::dense(scan_.given.values, input.channels, 1);
     if (input.target_length > 0) kernels_.overlay(input, scan_.context);
@@ -191,7 +187,7 @@ class Batch::Run {
     const Range computed = plan_.ranges.needed(tensor);
     const Range held = plan_.ranges.held(tensor);
     if (held == computed) return false;
-    Overlay halo = overlay_of(whole(plan_, tensor),
+    Overlay halo = overlay_of(plan_.program->whole(tensor),
                               computed.is_empty() ? Range{held.first, held.first} : computed);
     if (plan_.storage[tensor].is_interleaved) {
       halo.interleaved_width = chain::interleaved_width(static_cast<int>(halo.channels));

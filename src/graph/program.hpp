@@ -41,6 +41,9 @@ struct Program {
   [[nodiscard]] const Layer& layer_of(const Operation& operation) const {
     return layers[operation.layer.value_or(0)];
   }
+  [[nodiscard]] View whole(int tensor) const {
+    return {.tensor = tensor, .channels = channels[tensor]};
+  }
   [[nodiscard]] bool has_all_channels(View view) const {
     return view.channels == channels[view.tensor];
   }

@@ -49,10 +49,6 @@ void differentiate(Backward& backward, const Operation& operation) {
   }
 }
 
-View whole(const Program& program, int tensor) {
-  return {.tensor = tensor, .channels = program.channels[tensor]};
-}
-
 /// For each operation, the tensors that the backward pass meets there for the last time.
 std::vector<std::vector<int>> find_last_uses(const Plan& plan) {
   const Program& program = *plan.program;
@@ -131,7 +127,7 @@ Region Backward::read_by(const Operation& operation, View view) const {
 
 Buffer Backward::take_dy(const Operation& operation) {
   return gradients.take(
-      region_of(whole(run.program, operation.result), run.plan.ranges.needed(operation.result)));
+      region_of(run.program.whole(operation.result), run.plan.ranges.needed(operation.result)));
 }
 
 void Backward::sum_parts(const Extent& extent, const Block& parts, int64_t items,
@@ -162,7 +158,7 @@ void run_backward(Run& run, const GradientArgs& gradients) {
                            {{const_cast<void*>(data), batch_stride, channel_stride}});
   }
   const auto all_of_input = [&](std::size_t input) {
-    return backward.all_of(whole(program, program.inputs[input]));
+    return backward.all_of(program.whole(program.inputs[input]));
   };
 
   const auto last_uses = find_last_uses(run.plan);

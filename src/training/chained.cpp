@@ -62,9 +62,7 @@ void differentiate_chained(Backward& backward, const ChainedRun& chained) {
   Run& run = backward.run;
   const auto has_terms = [&](GradientOf end) { return backward.gradients.has_any(end.tensor); };
   if (std::ranges::none_of(chained.given, has_terms)) return;
-  const auto all_of = [&](int tensor) {
-    return backward.all_of({.tensor = tensor, .channels = run.program.channels[tensor]});
-  };
+  const auto all_of = [&](int tensor) { return backward.all_of(run.program.whole(tensor)); };
   std::map<int, Buffer> buffers;  // Of the backward program's tensors.
   std::vector<Signal> inputs;
   inputs.reserve(chained.given.size());

@@ -107,7 +107,7 @@ class RunPlanner {
   }
 
   static void add_output(Program& program, int tensor) {
-    program.outputs.push_back({.tensor = tensor, .channels = program.channels[tensor]});
+    program.outputs.push_back(program.whole(tensor));
   }
 
   /// What the run takes and gives.
@@ -133,12 +133,9 @@ class RunPlanner {
     lengths_.push_back(plan_.length_of({tensor}));
     return static_cast<int>(lengths_.size()) - 1;
   }
-  [[nodiscard]] View view_of(int gradient) const {
-    return {.tensor = gradient, .channels = backward_.channels[gradient]};
-  }
   std::optional<View> take_sum(int tensor) {
     const auto sum = sums_.extract(tensor);
-    return sum ? std::optional(view_of(sum.mapped())) : std::nullopt;
+    return sum ? std::optional(backward_.whole(sum.mapped())) : std::nullopt;
   }
   /// Only the last term of a tensor from before the run leaves it.
   void set_sum(int tensor, int gradient) {
