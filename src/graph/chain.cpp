@@ -24,7 +24,7 @@ class ChainMaker {
   }
 
   std::optional<Chain> make() {
-    if (!choose_fold()) return std::nullopt;
+    if (!choose_fold() || !fits_pointwise()) return std::nullopt;
     for (int i = 0; i < count_; ++i) {
       if (!assign_registers(i)) return std::nullopt;
       align(i);
@@ -71,6 +71,19 @@ class ChainMaker {
     }
     chain_.fold = channels <= chain::rows / 2 ? 2 : 1;
     return channels <= chain::rows;
+  }
+
+  /// A mask is read from memory, at positions that other tiles own too.
+  [[nodiscard]] bool fits_pointwise() const {
+    int count = 0;
+    bool makes_mask = false;
+    for (const Operation& operation : operations_) {
+      operation.chained.for_each([&](const Step& step) {
+        ++count;
+        makes_mask |= step.operand && maker_of(step.operand->tensor) != nothing;
+      });
+    }
+    return count <= chain::max_pointwise && !makes_mask;
   }
 
   /// Only the first step loads its operand. `kept_` holds the tensor that is read soonest.

@@ -1,5 +1,7 @@
 #include "graph/chain_launch.hpp"
 
+#include <memory>
+
 #include "graph/chain.hpp"
 #include "graph/refuse.hpp"
 
@@ -43,9 +45,53 @@ Range stored_range(const Program& program, const Ranges& ranges, const Chain& ch
   return stored;
 }
 
+bool fades(const Step& step) {
+  using enum Activation::Kind;
+  const Activation::Kind kind = step.settings.activation.kind;
+  return kind == gelu || kind == gelu_tanh || kind == silu || kind == sigmoid;
+}
+
+chain::Pointwise pointwise_of(const pass::Step& step) {
+  using enum chain::Pointwise::Kind;
+  return {.kind = step.kind == pass::Step::Kind::activate ? activate
+                  : step.kind == pass::Step::Kind::scale  ? scale
+                                                          : mask,
+          .shares_weights = step.shares_weights,
+          .activation = step.activation,
+          .factor = step.factor,
+          .offset = step.offset};
+}
+
+void list_pointwise(ChainLaunch& launch, std::span<const Operation> operations, const Chain& chain,
+                    const Frame& frame) {
+  chain::PointwiseList pointwise;
+  const auto add = [&](const std::vector<Step>& steps, int64_t first_position) {
+    const auto start = static_cast<std::uint8_t>(launch.pointwise.size());
+    for (const Step& step : steps) {
+      pointwise.list[launch.pointwise.size()] = pointwise_of(step.settings);
+      launch.pointwise.push_back({&step, first_position});
+    }
+    return start;
+  };
+  for (std::size_t i = 0; i < operations.size(); ++i) {
+    const auto& [pre, mid, post] = operations[i].chained;
+    const Link& link = chain.links[i];
+    pointwise.of_steps[i] = {
+        .pre = add(pre, frame.first_position(link.operand_origin) - operations[i].x.left),
+        .mid = add(mid, frame.first_position(link.origin)),
+        .post = add(post, frame.first_position(link.origin)),
+        .end = static_cast<std::uint8_t>(launch.pointwise.size()),
+        .fades = std::ranges::any_of(pre, fades)};
+  }
+  launch.job.has_pointwise = !launch.pointwise.empty();
+  if (launch.job.has_pointwise) std::construct_at(&launch.job.pointwise, pointwise);
+}
+
 void leave_sums(chain::Job& job) {
   for (int i = 0; i + 1 < job.step_count; ++i) {
     chain::Step& step = job.steps[i];
+    if (job.has_pointwise && job.pointwise.of_steps[i].mid != job.pointwise.of_steps[i].end)
+      continue;
     step.leaves_sums = step.mid.is_identity() && step.post.is_identity() && !step.moves.adds_kept &&
                        step.store == chain::no_transfer && !job.steps[i + 1].moves.keeps;
   }
@@ -147,6 +193,8 @@ ChainLaunch::ChainLaunch(const Program& program, const Ranges& ranges, const Net
     }
     if (link.is_stored) step.store = add_transfer(operation.result, link.origin, {});
   }
+  list_pointwise(*this, std::span(program.operations).subspan(segment.first, segment.count), *chain,
+                 frame);
   list_fills(job);
   leave_sums(job);
 }

@@ -2,11 +2,17 @@
 
 #include <array>
 #include <cstddef>
+#include <vector>
 
 #include "graph/cut.hpp"
 #include "plan/chain_job.hpp"
 
 namespace atrous::graph {
+
+struct PointwiseSource {
+  const Step* step;
+  int64_t first_position;  ///< Of a mask, at the first tile's first cell.
+};
 
 /// A chain for one shape. Its job lacks what each call gives: the signals, with their layouts and
 /// first stored positions, and the weights.
@@ -16,6 +22,7 @@ struct ChainLaunch {
 
   chain::Job job;
   std::array<int, chain::max_transfers> tensors{};  ///< Of each transfer.
+  std::vector<PointwiseSource> pointwise;           ///< Of each of the job's.
   int packed_bytes = 0;
   bool is_halved;
 };

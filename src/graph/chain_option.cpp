@@ -24,6 +24,7 @@ ChainOption summarize(const Program& program, const Chain& chain, int stride) {
     extra_cells += instructions * (chain.cells_before(stride) + link.reach.right / stride);
     option.heads += link.form == chain::Form::plain ? 0 : 1;
     option.gates += program.gate_count(program.operations[chain.first + i]);
+    option.pointwise += program.operations[chain.first + i].chained.count();
     option.loads |= link.loads_residual << i;
     option.stores |= link.is_stored << i;
   }

@@ -19,6 +19,7 @@ struct ChainOption {
   int instructions = 0;      ///< Matrix instructions of all steps.
   int heads = 0;             ///< Steps that are stacked or exact.
   int gates = 0;             ///< Activations whose gates are recorded or replayed.
+  int pointwise = 0;         ///< Operations of all steps.
   float extra_cells = 0;     ///< That they cover beyond the tile's own, on average.
   std::uint16_t loads = 0;   ///< A bit for each step that loads its residual.
   std::uint16_t stores = 0;  ///< A bit for each step whose result is stored.

@@ -32,6 +32,7 @@ constexpr float least_instruction = 39;
 constexpr float step_latency = 1460;
 constexpr float step_per_column = 3.9F;
 constexpr float gates_per_column = 4;
+constexpr float pointwise_per_column = 6;
 constexpr float head_latency = 3900;
 constexpr float transfer_latency = 2300;
 constexpr float transfer_per_column = 2.8F;
@@ -60,7 +61,7 @@ float CostModel::share_of(int tensor) const {
 }
 
 float CostModel::alone(const Operation& operation) const {
-  if (program_.gate_count(operation) > 0) return never;
+  if (program_.gate_count(operation) > 0 || operation.chained.count() > 0) return never;
   const float length = std::max(real(ranges_.needed(operation.result).size()), shortest_layer_tile);
   const float positions = batch_ * length / multiprocessors_;
   const bool loads_addend = operation.addend && operation.addend->tensor != operation.x.tensor;
@@ -129,6 +130,7 @@ ChainCost CostModel::of_tiles(const ChainOption& option, float cells, float per_
   const float other = real(option.count) * (step_latency + step_per_column * columns) +
                       real(option.heads) * head_latency +
                       real(option.gates) * gates_per_column * columns +
+                      real(option.pointwise) * pointwise_per_column * columns +
                       real(transfers) * (transfer_latency + transfer_per_column * columns);
   const float single = matrix + other;
   const float pair =

@@ -99,6 +99,22 @@ struct Pass {
   }
 };
 
+/// The activations, scales and masks that only a chain runs with a layer.
+struct ChainedSteps {
+  std::vector<Step> pre{};   ///< After the layer's norm, and before its own `pre`.
+  std::vector<Step> mid{};   ///< After its own `mid`,
+  std::vector<Step> post{};  ///< and its own `post`.
+
+  [[nodiscard]] int count() const {
+    return static_cast<int>(pre.size() + mid.size() + post.size());
+  }
+
+  template <class Visit>
+  void for_each(const Visit& visit) const {
+    for (const auto* const steps : {&pre, &mid, &post}) std::ranges::for_each(*steps, visit);
+  }
+};
+
 /// result = layer(x) with `addend` as its residual, or else pass(x).
 struct Operation {
   std::optional<int> layer{};
@@ -106,6 +122,7 @@ struct Operation {
   std::optional<View> addend{};
   int result = 0;
   Pass pass{};
+  ChainedSteps chained{};
   bool joins_previous = false;  ///< A map in the same launch of the wide kernel.
 
   /// The pass's end, if this is a pass that has such a one.
@@ -120,10 +137,12 @@ struct Operation {
     visit(x);
     if (addend) visit(*addend);
     if (const auto* const map = ending<Pass::Map>(); map != nullptr && map->rest) visit(*map->rest);
-    pass.for_each_step([&](const Step& step) {
+    const auto of_step = [&](const Step& step) {
       if (step.operand) visit(*step.operand);
       if (step.moments) visit(*step.moments);
-    });
+    };
+    pass.for_each_step(of_step);
+    chained.for_each(of_step);
   }
 };
 

@@ -54,11 +54,18 @@ void place_inputs_and_outputs(Plan& plan) {
 }
 
 std::shared_ptr<const Program> choose_program(std::shared_ptr<const Program> program,
-                                              const NetworkShape& shape, bool has_wide_kernels) {
+                                              const NetworkShape& shape, const Context& context,
+                                              const NetworkKernels& kernels) {
   program = fit_to_lengths(std::move(program), shape.lengths);
-  const bool is_wide =
-      program->wide && has_wide_kernels && may_round(shape) && fits_wide_kernel(*program, shape);
-  return is_wide ? program->wide : program;
+  const std::shared_ptr<const Program>& wide = program->wide;
+  if (!wide || kernels.wide(context) == nullptr || !may_round(shape) ||
+      !fits_wide_kernel(*program, shape)) {
+    return program;
+  }
+  const bool lacks_chains =
+      wide->has_chained_steps && (kernels.chains(context) == nullptr ||
+                                  !fits_chains(*wide, Ranges(*wide, shape.lengths), shape));
+  return lacks_chains ? program : wide;
 }
 
 void list_launches(Plan& plan, const Context& context) {
@@ -88,12 +95,15 @@ void list_launches(Plan& plan, const Context& context) {
     add_wide_launches(plan, plan.wide_kernels->multiprocessors(context));
 }
 
-/// Whether only chains touch each tensor.
+/// Whether only chains touch each tensor, and not as a mask.
 std::vector<bool> find_interleaved(const Plan& plan) {
   std::vector<bool> is_interleaved(plan.storage.size(), true);
   for (const Launch& launch : plan.launches) {
-    if (launch.chain || launch.is_owners) continue;
     for (const Operation& operation : plan.operations_of(launch)) {
+      operation.chained.for_each([&](const Step& step) {
+        if (step.operand) is_interleaved[step.operand->tensor] = false;
+      });
+      if (launch.chain || launch.is_owners) continue;
       operation.for_each_operand([&](View view) { is_interleaved[view.tensor] = false; });
       is_interleaved[operation.result] = false;
     }
@@ -183,8 +193,7 @@ void place_intermediates(Plan& plan, std::span<const int> exposed) {
 
 Plan::Plan(std::shared_ptr<const Program> shared_program, const NetworkShape& network_shape,
            const Context& context, const NetworkKernels& network_kernels)
-    : Plan(choose_program(std::move(shared_program), network_shape,
-                          network_kernels.wide(context) != nullptr),
+    : Plan(choose_program(std::move(shared_program), network_shape, context, network_kernels),
            network_shape, Ranges(), context, network_kernels) {
   ranges = Ranges(*program, shape.lengths);
   place_inputs_and_outputs(*this);

@@ -78,6 +78,7 @@ struct Program {
   std::vector<Operation> operations;
   std::vector<View> outputs;
   std::vector<ChainOption> chain_options;
+  bool has_chained_steps = false;  ///< Only a wide program can.
 
   // Only for a part of a training pass:
   chain::Gating gating = chain::Gating::none;

@@ -34,9 +34,12 @@ Ranges::Ranges(const Program& program, std::span<const int64_t> input_lengths, d
     } else {
       push_back_through_pass(*it);
     }
-    if (const auto& addend = it->addend) {
-      need(addend->tensor, needed(it->result).moved(addend->left));
-    }
+    const auto need_at_results = [&](const std::optional<View>& view) {
+      if (view) need(view->tensor, needed(it->result).moved(view->left));
+    };
+    need_at_results(it->addend);
+    for (const Step& step : it->chained.mid) need_at_results(step.operand);
+    for (const Step& step : it->chained.post) need_at_results(step.operand);
   }
 }
 
@@ -71,6 +74,9 @@ void Ranges::push_back_through(const Layer& layer, const Operation& operation, d
   const Range aligned{read.first - read.first % aligned_positions,
                       round_up(read.end, aligned_positions)};
   need(operation.x.tensor, intersection(aligned, x));
+  for (const Step& step : operation.chained.pre) {
+    if (const auto& mask = step.operand) need(mask->tensor, read.moved(mask->left - x.first));
+  }
 }
 
 }  // namespace atrous::graph

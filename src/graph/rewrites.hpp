@@ -19,7 +19,9 @@ enum class NormFolding : bool { off, on };
 void take_input_norms(Program& program);
 
 /// Layers take over the leaky ReLUs, zero pads and sums around them. Passes have one step at most.
-void fold_into_layers(Program& program, NormFolding norms);
+/// `is_chained` tells which of the graph's layers also take ChainedSteps, and may be empty.
+void fold_into_layers(Program& program, NormFolding norms,
+                      const std::vector<bool>& is_chained = {});
 
 /// A pass takes over the steps that make its values.
 void fuse_passes(Program& program, PositionNorms norms = PositionNorms::fused);

@@ -139,7 +139,25 @@ chain::Job Runner::job_of(const Launch& launch, const std::byte* packed) const {
     transfer.origin -= storage.first;
     transfer.is_interleaved = storage.is_interleaved;
   }
+  for (std::size_t i = 0; i < launch.chain->pointwise.size(); ++i) {
+    bind(job.pointwise.list[i], launch.chain->pointwise[i]);
+  }
   return job;
+}
+
+void Runner::bind(chain::Pointwise& pointwise, PointwiseSource source) const {
+  if (const auto& mask = source.step->operand) {
+    const MutableSignal first = signal(*mask, source.first_position);
+    pointwise.data = first.data;
+    pointwise.type = plan_.shape.type;
+    pointwise.batch_stride = first.batch_stride;
+  } else if (const auto& index = source.step->weights) {
+    const LayerWeights& weights = args_.weights[*index];
+    pointwise.data = weights.weight.data;
+    pointwise.type = weights.weight.type;
+    pointwise.beta_data = weights.beta.data;
+    pointwise.beta_type = weights.beta.type;
+  }
 }
 
 void Runner::run_halves(chain::Job job, bool follows_half) const {

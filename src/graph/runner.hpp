@@ -44,6 +44,7 @@ class Runner {
 
  private:
   [[nodiscard]] chain::Job job_of(const Launch& launch, const std::byte* packed) const;
+  void bind(chain::Pointwise& pointwise, PointwiseSource source) const;
   void run_sample(const Plan& one, int64_t sample) const;
   void run_halves(chain::Job job, bool follows_half) const;
 

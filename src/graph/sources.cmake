@@ -6,6 +6,7 @@ target_sources(atrous PRIVATE
   src/graph/chain_option.cpp
   src/graph/cost_model.cpp
   src/graph/cut.cpp
+  src/graph/layer_folding.cpp
   src/graph/lowering.cpp
   src/graph/nodes.cpp
   src/graph/passes.cpp

@@ -22,8 +22,8 @@ bool is_narrow(const Layer& layer) {
   return std::max(layer.in_channels, layer.out_channels) <= chain::rows;
 }
 
-/// Chains take only leaky ReLUs, so others between most narrow layers leave nothing to chain.
-bool has_chains(const Graph& graph, std::span<const int64_t> channels) {
+/// The layer kernel takes only leaky ReLUs, and would need a pass for each other activation.
+bool is_mostly_leaky(const Graph& graph, std::span<const int64_t> channels) {
   int layers = 0;
   int obstacles = 0;
   for (std::size_t i = 0; i < graph.nodes.size(); ++i) {
@@ -66,7 +66,7 @@ bool mostly_suit_layer_kernel(const Graph& graph) {
 
 /// For each of the graph's layers.
 std::vector<bool> choose_wide_layers(const Graph& graph) {
-  const bool leaves_narrow = has_chains(graph, check_nodes(graph));
+  const bool leaves_narrow = is_mostly_leaky(graph, check_nodes(graph));
   const bool leaves_all = mostly_suit_layer_kernel(graph);
   std::vector<bool> is_wide;
   for (const Graph::Node& node : graph.nodes) {
@@ -246,6 +246,66 @@ void block_residuals(Program& program) {
   }
 }
 
+/// `is_chained` overrules `is_wide`.
+Program build(const Graph& graph, std::span<const int64_t> node_lengths, std::vector<bool> is_wide,
+              const std::vector<bool>& is_chained) {
+  for (std::size_t i = 0; i < is_chained.size(); ++i) is_wide[i] = is_wide[i] && !is_chained[i];
+  Program program = lower(graph, node_lengths, is_wide);
+  take_pads(program);
+  fold_into_layers(program, NormFolding::on, is_chained);
+  join_steps(program);
+  fuse_passes(program);
+  block_operands(program);
+  block_residuals(program);
+  program.last_readers = find_last_readers(program);
+  program.chain_options = list_chain_options(program);
+  program.has_chained_steps = std::ranges::any_of(
+      program.operations, [](const Operation& operation) { return operation.chained.count() > 0; });
+  return program;
+}
+
+/// For each of the graph's layers, whether it can be in a chain with others, and in one alone.
+std::vector<bool> find_chained(const Program& program, std::size_t layers) {
+  std::vector<bool> has_company(layers);
+  std::vector<bool> is_chained(layers);
+  const auto conv_of = [&](int operation) {
+    return program.sources[program.operations[operation].layer.value_or(0)].conv;
+  };
+  for (const ChainOption& option : program.chain_options) {
+    for (int i = 0; option.count > 1 && i < option.count; ++i) {
+      has_company[conv_of(option.first + i)] = true;
+    }
+  }
+  for (const ChainOption& option : program.chain_options) {
+    if (option.count == 1) is_chained[conv_of(option.first)] = has_company[conv_of(option.first)];
+  }
+  return is_chained;
+}
+
+/// Lets all narrow layers take the steps around them, and then ever fewer, until all those can be
+/// chained. Empty if none is left that takes any.
+std::optional<Program> build_with_chained_steps(const Graph& graph,
+                                                std::span<const int64_t> node_lengths,
+                                                const std::vector<bool>& is_wide) {
+  std::vector<bool> is_chained;
+  for (const Graph::Node& node : graph.nodes) {
+    if (const auto* const conv = std::get_if<Graph::Conv>(&node)) {
+      const Layer& layer = conv->layer;
+      is_chained.push_back(is_narrow(layer) && layer.form == Layer::Form::dense &&
+                           layer.stride == 1);
+    }
+  }
+  while (std::ranges::count(is_chained, true) > 1) {
+    Program program = build(graph, node_lengths, is_wide, is_chained);
+    if (!program.has_chained_steps) break;
+    std::vector<bool> rest = find_chained(program, is_chained.size());
+    for (std::size_t i = 0; i < rest.size(); ++i) rest[i] = rest[i] && is_chained[i];
+    if (rest == is_chained) return program;
+    is_chained = std::move(rest);
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 std::vector<int> find_recalls(std::span<const Operation> launch) {
@@ -269,17 +329,11 @@ std::vector<int> find_recalls(std::span<const Operation> launch) {
 std::shared_ptr<const Program> make_wide_program(const Graph& graph,
                                                  std::span<const int64_t> node_lengths) {
   const std::vector<bool> is_wide = choose_wide_layers(graph);
+  if (auto program = build_with_chained_steps(graph, node_lengths, is_wide)) {
+    return std::make_shared<Program>(*std::move(program));
+  }
   if (std::ranges::count(is_wide, true) == 0) return nullptr;
-  Program program = lower(graph, node_lengths, is_wide);
-  take_pads(program);
-  fold_into_layers(program, NormFolding::on);
-  join_steps(program);
-  fuse_passes(program);
-  block_operands(program);
-  block_residuals(program);
-  program.last_readers = find_last_readers(program);
-  program.chain_options = list_chain_options(program);
-  return std::make_shared<Program>(std::move(program));
+  return std::make_shared<Program>(build(graph, node_lengths, is_wide, {}));
 }
 
 bool fits_wide_kernel(const Program& program, const NetworkShape& shape) {

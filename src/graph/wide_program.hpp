@@ -1,4 +1,5 @@
-// A graph's second program, in which the wide kernel runs the layers that suit it.
+// A graph's second program, for Hopper: the wide kernel runs the layers that suit it, and chains
+// take the steps around their layers.
 #pragma once
 
 #include <memory>
@@ -8,7 +9,7 @@
 
 namespace atrous::graph {
 
-/// Of a checked graph. Null if no layer suits the kernel.
+/// Of a checked graph. Null if it would be no different.
 std::shared_ptr<const Program> make_wide_program(const Graph& graph,
                                                  std::span<const int64_t> node_lengths);
 

@@ -10,6 +10,7 @@
 #include <cstdint>
 
 #include "atrous/layer.hpp"
+#include "host_device.hpp"
 #include "plan/arithmetic.hpp"
 
 namespace atrous::chain {
@@ -24,6 +25,7 @@ inline constexpr int columns = groups * group_columns;
 
 inline constexpr int max_steps = 12;
 inline constexpr int max_transfers = 8;
+inline constexpr int max_pointwise = 18;
 inline constexpr int max_fills = 128;
 inline constexpr int max_stride = 4096;
 
@@ -246,6 +248,46 @@ struct StepGates {
   Gates mid;
 };
 
+/// What a step does to each value, beyond its layer's own norm and leaky ReLUs.
+struct Pointwise {
+  enum class Kind : std::uint8_t { activate, scale, mask };
+
+  Kind kind = Kind::activate;
+  bool shares_weights = false;
+  DataType type = DataType::f32;
+  DataType beta_type = DataType::f32;
+  Activation activation;
+  float factor = 1;
+  float offset = 0;
+  /// An activation's weights, or where the first tile's first cell would be in a mask.
+  const void* data = nullptr;
+  const void* beta_data = nullptr;
+  std::int64_t batch_stride = 0;  ///< Of a mask.
+
+  [[nodiscard]] constexpr Array weight() const { return {data, type}; }
+  [[nodiscard]] constexpr Array beta() const { return {beta_data, beta_type}; }
+  /// From the tile's first cell on.
+  [[nodiscard]] ATROUS_INLINE Array mask_in(Tile tile, int stride) const {
+    const std::int64_t first =
+        tile.sample * batch_stride + tile.residue + std::int64_t{tile.start} * stride;
+    return {static_cast<const std::byte*>(data) + first * size_of(type), type};
+  }
+};
+
+/// Where a step's operations start in the list. Each run follows the layer's part named beside it.
+struct StepPointwise {
+  std::uint8_t pre = 0;   ///< The norm.
+  std::uint8_t mid = 0;   ///< `mid`.
+  std::uint8_t post = 0;  ///< The residual and `post`.
+  std::uint8_t end = 0;
+  bool fades = false;  ///< One of the first run takes negative values ever nearer to zero.
+};
+
+struct PointwiseList {
+  StepPointwise of_steps[max_steps];
+  Pointwise list[max_pointwise];
+};
+
 inline constexpr std::int8_t no_transfer = -1;
 
 /// What the kernel reads on every step. It is small, to stay in the constant cache.
@@ -330,8 +372,14 @@ struct Job {
   StepDetails details[max_steps];
   Transfer transfers[max_transfers];  ///< The first loads the first step's operand.
   Gating gating = Gating::none;
+  bool has_pointwise = false;  ///< Only without gating.
   std::uint16_t* gate_words = nullptr;
-  StepGates gates[max_steps];
+  union {
+    StepGates gates[max_steps];
+    PointwiseList pointwise;
+  };
+
+  constexpr Job() : gates{} {}
 
   /// Neighbouring tiles share cache lines.
   [[nodiscard]] constexpr Tile tile(int index) const {

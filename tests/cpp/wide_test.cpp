@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "graph/plan.hpp"
+#include "support/chain_emulator.hpp"
 #include "support/network_case.hpp"
 #include "support/wide_emulator.hpp"
 
@@ -21,7 +22,8 @@ TEST(Wide, RandomGraphsMatchTheOracle) {
   std::size_t jobs = 0;
   for (std::uint64_t seed = 0; seed < 300 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
-    const WideEmulator emulator(seed % 2 == 0 ? 1 : 132);
+    const ChainEmulator chains({.multiprocessors = 132});
+    const WideEmulator emulator(seed % 2 == 0 ? 1 : 132, &chains);
     const bool is_large = seed % 10 < 2;
     NetworkCase network = random_case(seed, {is_large ? 80 : 12, is_large ? 60 : 200, true});
     if (seed % 3 == 0) network.inputs[0].set(network.inputs[0].size() / 2, NAN);
@@ -45,7 +47,7 @@ int add_unit(Graph& graph, int x, int64_t channels) {
 TEST(Wide, EachLayerOfACodecIsOneLaunchAndStoresAtMostTwoTensors) {
   Graph graph;
   const Layer up{.in_channels = 24,
-                 .out_channels = 16,
+                 .out_channels = 72,
                  .kernel_size = 8,
                  .pad_left = 2,
                  .pad_right = 2,
@@ -53,9 +55,9 @@ TEST(Wide, EachLayerOfACodecIsOneLaunchAndStoresAtMostTwoTensors) {
                  .form = Layer::Form::transposed};
   const int x = graph.add(Graph::Conv{up, graph.add(Graph::Input{24})});
   const int y = graph.add(
-      Graph::Pad{add_unit(graph, add_unit(graph, x, 16), 16), 2, 1, Graph::Pad::Mode::reflect});
+      Graph::Pad{add_unit(graph, add_unit(graph, x, 72), 72), 2, 1, Graph::Pad::Mode::reflect});
   graph.outputs = {graph.add(
-      Graph::Conv{{.in_channels = 16, .out_channels = 3, .kernel_size = 5, .stride = 2}, y})};
+      Graph::Conv{{.in_channels = 72, .out_channels = 3, .kernel_size = 5, .stride = 2}, y})};
   const WideEmulator emulator(132);
   NetworkCase network(graph, {2, {50}});
   network.kernels = &emulator;
@@ -83,7 +85,7 @@ TEST(Wide, ShortResidualBlocksAndHeadsStayWithTheLayerKernel) {
 
 TEST(Wide, CallsThatItCannotTakeUseTheLayerKernel) {
   Graph graph;
-  graph.outputs = {add_unit(graph, graph.add(Graph::Input{16}), 16)};
+  graph.outputs = {add_unit(graph, graph.add(Graph::Input{72}), 72)};
   const auto program = graph::compile(graph);
   const WideEmulator emulator(132);
   const auto is_wide = [&](const NetworkShape& shape) {

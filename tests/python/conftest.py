@@ -88,6 +88,12 @@ def device(request):
 
 
 @pytest.fixture
+def hopper():
+    if "cuda_wgmma" not in atrous.backends("cuda"):
+        pytest.skip("cuda_wgmma cannot run here")
+
+
+@pytest.fixture
 def no_tf32(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 

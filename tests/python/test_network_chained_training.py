@@ -11,15 +11,7 @@ from test_network_training import relative_error
 from torch.testing import assert_close
 from training_cases import gradients_of, train, trainable
 
-import atrous
-
-pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(autouse=True)
-def _hopper():
-    if "cuda_wgmma" not in atrous.backends("cuda"):
-        pytest.skip("cuda_wgmma cannot run here")
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 
 
 def stack(channels, length, d=1, slope=0, **options):

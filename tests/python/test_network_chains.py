@@ -10,14 +10,8 @@ from plans import steered
 
 import atrous
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 EACH_CHANNEL = (0, 2)
-
-
-@pytest.fixture(autouse=True)
-def _hopper():
-    if "cuda_wgmma" not in atrous.backends("cuda"):
-        pytest.skip("cuda_wgmma cannot run here")
 
 
 def is_chained(model, inputs):

@@ -54,9 +54,8 @@ def lone_layer(length, channels=(32, 32), k=5, d=2, **options):
     )
 
 
+@pytest.mark.usefixtures("hopper")
 def test_these_kernels_run():
-    if torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("needs Hopper")
     model = TrainingModel()
     model.finish(layer(model, layer(model, model.input(32, 700), 32, 3), 32, 3))
     inputs = inputs_for(model, 2)

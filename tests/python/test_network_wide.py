@@ -9,13 +9,9 @@ from block_cases import TYPES
 from network_cases import check
 from network_steps import StepDrawer, StepModel
 
-import atrous
 from atrous import _network
 
-pytestmark = [
-    pytest.mark.gpu,
-    pytest.mark.skipif("cuda_wgmma" not in atrous.backends("cuda"), reason="needs Hopper"),
-]
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("hopper")]
 
 
 def codec_stage(channels, length, stride):

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cuda/chain/terms.cuh"
+#include "cuda/ptx/pinned.cuh"
 
 namespace atrous::cuda::chains {
 
@@ -84,7 +85,7 @@ class GateKeeper {
   template <class Visit>
   __device__ __forceinline__ void for_each_half(Cells cells, Visit visit) const {
     const int stride = job_.stride.value();
-    const int cell = 2 * Fold * lane_index() + share_.parity;
+    const int cell = 2 * Fold * ptx::pinned(lane_index()) + share_.parity;
     const auto first = ptx::opaque(reinterpret_cast<std::uintptr_t>(
         job_.gate_words + gates_.word_of(tile_, stride, share_.first_channel, cell)));
     const Cells own{cells.first - cell,

@@ -7,6 +7,7 @@
 #include "cuda/chain/heads.cuh"
 #include "cuda/chain/multiply.cuh"
 #include "cuda/chain/multiply_wide.cuh"
+#include "cuda/chain/pointwise.cuh"
 #include "cuda/chain/stage.cuh"
 #include "cuda/chain/transfer.cuh"
 
@@ -17,7 +18,7 @@ __device__ inline bool sync_and_agree(bool condition) {
   return __any_sync(all_lanes, __syncthreads_and(condition ? 1 : 0)) != 0;
 }
 
-template <int Fold, Gating Mode>
+template <int Fold, Gating Mode, bool HasPointwise = false>
 __global__ void __launch_bounds__(threads, 2) chain_kernel(const __grid_constant__ Job job) {
   extern __shared__ Shared chain_shared[];
   Shared& shared = chain_shared[0];
@@ -35,6 +36,8 @@ __global__ void __launch_bounds__(threads, 2) chain_kernel(const __grid_constant
   const ChannelTables tables(job, share);
   EarlyTerms early[2];
   tables.load(0, early);
+  float early_units[2]{};
+  if constexpr (HasPointwise) tables.load(0, &Channel::unit, early_units);
   Values kept;
   mover(0).load(kept, [&] { ThreadCells::list<Fold>(job, tile, shared); });
   ThreadCells cells(0, share, shared);
@@ -52,6 +55,8 @@ __global__ void __launch_bounds__(threads, 2) chain_kernel(const __grid_constant
     const Step& step = job.steps[index];
     const StepDetails& details = job.details[index];
     const auto& [pre_gates, mid_gates] = job.gates[index];
+    const StepPointwise& own = job.pointwise.of_steps[index];
+    const PointwiseRunner pointwise(job, details, share);
     const GroupCounts counts = cells.groups();
     if (step.moves.keeps) {
       copy(values, kept);
@@ -60,17 +65,27 @@ __global__ void __launch_bounds__(threads, 2) chain_kernel(const __grid_constant
       if (step.load != no_transfer) mover(step.load).load(kept, [] {});
     }
 
-    // operand = factor * pad(pre(norm(pending(values))))
-    const Affine norm = pending.then(early);
+    // operand = factor * pad(pre(pointwise(norm(pending(values)))))
+    Affine norm = pending.then(early);
+    std::conditional_t<HasPointwise, FadedExtremes, Extremes> gauge;
+    if constexpr (HasPointwise) {
+      if (own.pre != own.mid) {
+        norm.times(early_units).apply(values, counts.inputs);
+        norm = {{reciprocal_of_power(early_units[0]), reciprocal_of_power(early_units[1])}};
+        if (own.fades) gauge = FadedExtremes::before(values, counts.inputs, cells);
+#pragma unroll 1
+        for (int i = own.pre; i < own.mid; ++i) pointwise.on_inputs(i, values, counts.inputs);
+      }
+    }
     if (Mode == Gating::records && pre_gates.exist()) {
       keeper(pre_gates).record(values, counts.inputs, norm, job.recorded(details, tile).inputs);
     } else if (Mode == Gating::replays && pre_gates.exist()) {
       keeper(pre_gates).pass(values, counts.inputs, keeper(pre_gates).load());
     }
-    const Stager stager{values, norm, cells, counts.inputs, step.pre};
+    const Stager stager{values, norm, cells, counts.inputs, step.pre, gauge};
     // Rare passes load the cells anew, or the first pass would save its tests of them.
     const auto again = [&] {
-      return Stager{values, norm, {index, share, shared}, counts.inputs, step.pre};
+      return Stager{values, norm, {index, share, shared}, counts.inputs, step.pre, gauge};
     };
     const SharedAddress planes = address_of(shared.operand) + index % 2 * half_operand_bytes;
     const bool takes_halves =
@@ -99,6 +114,7 @@ __global__ void __launch_bounds__(threads, 2) chain_kernel(const __grid_constant
     pending = {.factors = {unit * early[0].weight_unit, unit * early[1].weight_unit}};
     tables.load(step.packed, &Channel::bias, pending.offsets);
     tables.load(step.next_packed, early);
+    if constexpr (HasPointwise) tables.load(step.next_packed, &Channel::unit, early_units);
     cells = ThreadCells(min(index + 1, max_steps - 1), share, shared);
     const bool replays_mid = Mode == Gating::replays && mid_gates.exist();
     const LoadedGates loaded = replays_mid ? keeper(mid_gates).load() : LoadedGates{};
@@ -127,14 +143,29 @@ __global__ void __launch_bounds__(threads, 2) chain_kernel(const __grid_constant
     }
     if (step.leaves_sums) continue;
 
-    // values = post(mid(pending(values)) + residual)
+    // values = pointwise(post(pointwise(mid(pending(values))) + residual))
     std::exchange(pending, {}).apply(values, counts.results);
     activate(values, counts.results, step.mid);
-    if (step.moves.adds_kept) {
+    const auto add_kept = [&] {
+      if (!step.moves.adds_kept) return;
       for_each_value(counts.results, [&](int i) { values[i] += kept[i]; });
+    };
+    if constexpr (HasPointwise) {
+      // One loop for both runs, as the activations are most of the kernel's code.
+#pragma unroll 1
+      for (int i = own.mid;; ++i) {
+        if (i == own.post) {
+          add_kept();
+          activate(values, counts.results, step.post);
+        }
+        if (i == own.end) break;
+        pointwise.on_results(i, values, counts.results);
+      }
+    } else {
+      add_kept();
+      if (is_identity(step.post) && step.store == no_transfer) continue;
+      activate(values, counts.results, step.post);
     }
-    if (is_identity(step.post) && step.store == no_transfer) continue;
-    activate(values, counts.results, step.post);
     if (step.store != no_transfer) mover(step.store).store(values);
   }
 }

@@ -40,14 +40,16 @@ class HopperChainKernels final : public ChainKernels {
     using enum chain::Gating;
     if (job.gating == records) return launch_folded<records>(grid, context, job);
     if (job.gating == replays) return launch_folded<replays>(grid, context, job);
+    if (job.has_pointwise) return launch_folded<none, true>(grid, context, job);
     launch_folded<none>(grid, context, job);
   }
 
  private:
-  template <chain::Gating Mode>
+  template <chain::Gating Mode, bool HasPointwise = false>
   static void launch_folded(const Grid& grid, const Context& context, const chain::Job& job) {
-    if (job.fold == 1) return launch<Arch, chains::chain_kernel<1, Mode>>(grid, context, job);
-    launch<Arch, chains::chain_kernel<2, Mode>>(grid, context, job);
+    if (job.fold == 1)
+      return launch<Arch, chains::chain_kernel<1, Mode, HasPointwise>>(grid, context, job);
+    launch<Arch, chains::chain_kernel<2, Mode, HasPointwise>>(grid, context, job);
   }
 
   static chains::PackedLayer compact(const chain::Packing& packing) {

@@ -2,7 +2,7 @@
 // and checks that the tile's values fit. If they do not, it finds the scale from the tile itself.
 #pragma once
 
-#include "cuda/chain/shared.cuh"
+#include "cuda/chain/cells.cuh"
 
 namespace atrous::cuda::chains {
 
@@ -62,6 +62,9 @@ class Extremes {
     return both;
   }
 
+  /// Of values that were measured times these factors for the two channels.
+  [[nodiscard]] __device__ Extremes under(const float (& /*factors*/)[2]) const { return *this; }
+
   [[nodiscard]] __device__ bool are_zero() const { return largest_ == 0; }
 
   /// Whether twice each sum is a normal fp16 or zero.
@@ -92,10 +95,50 @@ class Extremes {
   }
 
  private:
+  friend class FadedExtremes;
+
   // Magnitudes are ordered as their bits, with NaN on top. Taking 1 from them moves zero there too.
   unsigned largest_ = 0;
   unsigned least_ = ~0U;
   float sums_[2]{};
+};
+
+/// GELU, SiLU and sigmoid take negative values far below fp16's range. Such a sum counts as what it
+/// was before, or as its channel's largest if that is less.
+class FadedExtremes {
+ public:
+  /// Takes note of the values ahead of the activation.
+  __device__ __forceinline__ static FadedExtremes before(const Values& values, int group_count,
+                                                         ThreadCells cells) {
+    FadedExtremes measured;
+    for_each_value(group_count, [&](int i) { measured.add(cells.is_input(i) ? values[i] : 0, i); });
+    FadedExtremes blank;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      blank.least_before_[half] = __uint_as_float(measured.of_half_[half].least_ + 1);
+    }
+    return blank;
+  }
+
+  __device__ __forceinline__ void add(float value, int index) {
+    of_half_[half_of(index)].add(value, index);
+  }
+
+  [[nodiscard]] __device__ Extremes under(const float (&factors)[2]) const {
+    Extremes both;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const Extremes& own = of_half_[half];
+      const unsigned before = __float_as_uint(least_before_[half] * fabsf(factors[half]));
+      both.largest_ = max(both.largest_, own.largest_);
+      both.least_ = min(both.least_, max(own.least_, min(before, own.largest_ - 1)));
+    }
+    return both;
+  }
+
+ private:
+  Extremes of_half_[2];
+  float least_before_[2]{};
 };
 
 /// A step first tries a factor that suits values near 1, or one that an earlier step has found.

@@ -15,17 +15,20 @@ __device__ unsigned place_in_planes(const Share<Fold>& share) {
   return kept_in_register(plane * plane_bytes + column * 16);
 }
 
+/// `Gauge` is Extremes or FadedExtremes.
+template <class Gauge>
 struct Stager {
   const Values& values;
   Affine norm;
   ThreadCells cells;
   int group_count;
   const Leak& pre;
+  Gauge gauge;
 
   /// Writes the thread's part of the planes, times `factor`, and measures that part.
   __device__ __forceinline__ Extremes as_halves(float factor, SharedAddress place) const {
     const Affine scaled = norm.times(factor * pre.gain);
-    Extremes extremes;
+    Gauge extremes = gauge;
     for_each_value(group_count, [&](int first) {
       if (first % 8 != 0) return;
       const Words halves = make_chunk<__half>([&](int i) {
@@ -36,15 +39,15 @@ struct Stager {
       ptx::store_matrices<true>(place + column_of(first) * 16, halves);
     });
     ptx::fence_async_proxy();
-    return extremes;
+    return extremes.under(scaled.factors);
   }
 
   /// Without a factor.
   [[nodiscard]] __device__ __forceinline__ Extremes measure() const {
-    Extremes extremes;
+    Gauge extremes = gauge;
     for_each_value(group_count,
                    [&](int i) { extremes.add(cells.is_input(i) ? norm.of(values, i) : 0, i); });
-    return extremes;
+    return extremes.under(norm.factors);
   }
 
   /// For gradients, which fade out along a row by more than fp16's range.

@@ -62,6 +62,11 @@ struct Affine {
     return {{factors[0] * factor, factors[1] * factor}, {offsets[0] * factor, offsets[1] * factor}};
   }
 
+  [[nodiscard]] __device__ Affine times(const float (&of_half)[2]) const {
+    return {{factors[0] * of_half[0], factors[1] * of_half[1]},
+            {offsets[0] * of_half[0], offsets[1] * of_half[1]}};
+  }
+
   [[nodiscard]] __device__ __forceinline__ float of(const Values& values, int i) const {
     return fmaf(values[i], factors[half_of(i)], offsets[half_of(i)]);
   }

@@ -1,11 +1,10 @@
 // Runs a job's instructions on a tile. Each is looked at once for 32 values of each thread.
 #pragma once
 
-#include <numbers>
 #include <type_traits>
 
 #include "cuda/core/parameter.cuh"
-#include "cuda/pass/math.cuh"
+#include "cuda/pass/quick_math.cuh"
 #include "cuda/wide/shared.cuh"
 #include "cuda/wide/values.cuh"
 
@@ -27,17 +26,6 @@ __device__ __forceinline__ void fill_terms(const Job& job, Tile tile, int column
         pass::terms_of(job.terms[i], sample, channel, job.channels, read)};
   }
 }
-
-/// Within about 3e-5, which is far below the operands' rounding, at half the instructions.
-struct QuickMath : GpuMath {
-  __device__ static float sin_squared(float x) { return __sinf(x) * __sinf(x); }
-  __device__ static float expm1(float x) {
-    return x > -0x1p-7F ? fmaf(x / 2, x, x) : exp2(x * std::numbers::log2e_v<float>) - 1;
-  }
-  __device__ static float sigmoid(float x) {
-    return reciprocal(1 + exp2(x * -std::numbers::log2e_v<float>));
-  }
-};
 
 __device__ __forceinline__ void activate(Activation activation, const Terms* terms,
                                          Values& values) {

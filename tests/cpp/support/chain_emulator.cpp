@@ -4,8 +4,8 @@
 #include <cstring>
 #include <set>
 
-#include "activation.hpp"
 #include "cpu/elements.hpp"
+#include "pass_activations.hpp"
 
 namespace atrous::test {
 namespace {
@@ -49,16 +49,20 @@ class TileEmulator {
     if (std::max(cells.input_groups, cells.result_groups) > chain::groups) {
       throw Error("a step is wider than the tile");
     }
-    Values operand = stage(step, packing, cells, {job_.gates[index].pre, recorded.inputs});
+    const auto gates = job_.has_pointwise ? chain::StepGates{} : job_.gates[index];
+    const auto own = job_.has_pointwise ? job_.pointwise.of_steps[index] : chain::StepPointwise{};
+    if (step.leaves_sums && own.mid != own.end)
+      throw Error("a step skips its pointwise operations");
+    Values operand = stage(step, own, packing, cells, {gates.pre, recorded.inputs});
     values_ = Values(job_.fold);
     for (int row = 0; row < details.out_channels; ++row) {
       for (int cell = cells.results.first; cell < cells.results.end; ++cell) {
         const float sum = multiply(step, details, cells, operand, row, cell);
         const float residual = step.moves.adds_kept ? kept_.at(row, cell) : 0;
         const float biased = sum + cpu::read_or(packing.weights->bias, row, 0);
-        const float mid =
-            activate(step.mid, gate({job_.gates[index].mid, recorded.results}, row, cell, biased));
-        values_.at(row, cell) = activate(step.post, mid + residual);
+        float value = activate(step.mid, gate({gates.mid, recorded.results}, row, cell, biased));
+        value = activate(step.post, pointwise(own.mid, own.post, row, cell, value) + residual);
+        values_.at(row, cell) = pointwise(own.post, own.end, row, cell, value);
       }
     }
     if (step.store == chain::no_transfer) return;
@@ -90,6 +94,24 @@ class TileEmulator {
     return value;
   }
 
+  [[nodiscard]] float pointwise(int first, int end, int channel, int cell, float value) const {
+    const int stride = job_.stride.value();
+    for (int i = first; i < end; ++i) {
+      const chain::Pointwise& operation = job_.pointwise.list[i];
+      const int index = operation.shares_weights ? 0 : channel;
+      if (operation.kind == chain::Pointwise::Kind::activate) {
+        value = static_cast<float>(pass::exact_value(operation.activation, value,
+                                                     cpu::read_or(operation.weight(), index, 1),
+                                                     cpu::read_or(operation.beta(), index, 0)));
+      } else if (operation.kind == chain::Pointwise::Kind::scale) {
+        value = value * operation.factor + operation.offset;
+      } else {
+        value *= cpu::read(operation.mask_in(tile_, stride), int64_t{cell} * stride);
+      }
+    }
+    return value;
+  }
+
   template <class Visit>
   void for_each_element(int number, const Visit& visit) const {
     const chain::Transfer& transfer = job_.transfers[number];
@@ -116,7 +138,7 @@ class TileEmulator {
     return loaded;
   }
 
-  Values stage(const chain::Step& step, const chain::Packing& packing,
+  Values stage(const chain::Step& step, chain::StepPointwise own, const chain::Packing& packing,
                const chain::StepCells& cells, TileGates gates) {
     const LayerWeights& weights = *packing.weights;
     Values operand(job_.fold);
@@ -129,9 +151,10 @@ class TileEmulator {
           value /= std::sqrt(cpu::read(weights.running_var, c) + packing.layer->eps);
           value = value * cpu::read_or(weights.gamma, c, 1) + cpu::read_or(weights.beta, c, 0);
         }
-        operand.at(c, cell) = cells.inputs.holds(cell)
-                                  ? activate(pre, gate(gates, c, cell, static_cast<float>(value)))
-                                  : 0;
+        operand.at(c, cell) = 0;
+        if (!cells.inputs.holds(cell)) continue;
+        const float stepped = pointwise(own.pre, own.mid, c, cell, static_cast<float>(value));
+        operand.at(c, cell) = activate(pre, gate(gates, c, cell, stepped));
       }
     }
     return operand;

@@ -14,7 +14,8 @@ class GraphDrawer {
         narrow_(random.between(1, limits.channels)),
         wide_(random.between(narrow_, limits.channels)),
         unit_(random.pick({1, 1, 2, 5})),
-        has_all_nodes_(limits.has_all_nodes) {
+        has_all_nodes_(limits.has_all_nodes),
+        suits_chains_(limits.suits_chains) {
     const int64_t length = random.between(1, random.pick({int64_t{20}, limits.length}));
     for (int i = random.pick({1, 1, 2}); i > 0; --i) {
       const int64_t channels = random.pick({narrow_, wide_});
@@ -31,6 +32,8 @@ class GraphDrawer {
         crop(x, random_.between(0, (length - 1) / 2), random_.between(0, (length - 1) / 2));
       } else if (kind == 1) {
         add(Graph::Sum{x, partner(channels, length).value_or(x)}, channels, length);
+      } else if (suits_chains_ && kind < 6) {
+        add_chained_step(x);
       } else if (has_all_nodes_ && kind < 7) {
         add_step(x);
       } else {
@@ -95,6 +98,10 @@ class GraphDrawer {
     using Form = Layer::Form;
     layer.form = random_.pick({Form::dense, Form::dense, Form::transposed, Form::depthwise});
     layer.stride = random_.pick({1, 1, 2, 3, 4});
+    if (suits_chains_ && random_.between(0, 9) > 0) {
+      layer.form = Form::dense;
+      layer.stride = 1;
+    }
     if (random_.coin()) layer.pre = layer.mid = layer.post = {};
     for (Activation* activation : {&layer.pre, &layer.mid, &layer.post}) {
       if (random_.between(0, 9) == 0) *activation = any_activation(Activation::Kind::sigmoid);
@@ -130,6 +137,24 @@ class GraphDrawer {
     }
   }
 
+  void add_chained_step(int x) {
+    const auto [channels, length] = shapes_[x];
+    Graph::Node node = Graph::Activate{x, any_activation(Activation::Kind::snake), random_.coin()};
+    const int64_t kind = random_.between(0, 6);
+    if (kind == 0) node = Graph::Scale{x, -0.7F, random_.pick({0.F, 0.5F})};
+    if (kind == 1) node = Graph::Normalize{x};
+    // Any input has a mask, and so has a result, which a chain must leave to another.
+    if (const int source = random_.pick({0, 0, any()}); kind == 2 || kind == 3) {
+      const int64_t spare = shapes_[source].length - length;
+      if (spare < 0) return;
+      const int64_t left = random_.between(0, spare);
+      const int channel =
+          add(Graph::Channels{source, shapes_[source].channels - 1, 1}, 1, length + spare);
+      node = Graph::Product{x, crop(channel, left, spare - left)};
+    }
+    add(node, channels, length);
+  }
+
   Graph::Node pointwise_node(int x) {
     using graph::Statistics;
     const auto [channels, length] = shapes_[x];
@@ -158,6 +183,7 @@ class GraphDrawer {
   int64_t wide_;
   int64_t unit_;
   bool has_all_nodes_;
+  bool suits_chains_;
   SizedGraph result_;
   std::vector<Schedule::OutputShape> shapes_;
 };

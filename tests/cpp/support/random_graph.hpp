@@ -16,6 +16,7 @@ struct GraphLimits {
   int64_t channels = 12;
   int64_t length = 200;
   bool has_all_nodes = false;  ///< And layers of every form, stride and activation.
+  bool suits_chains = false;  ///< Those layers are dense, of stride 1, with steps that chains take.
 };
 
 /// Layers of any padding, with residuals, sums and crops between any tensors that fit.

@@ -10,8 +10,12 @@ namespace atrous::test {
 /// kernel, with NaN in all that no copy fills. So it tests all that the host tells the kernel.
 class WideEmulator final : public NetworkKernels, public WideKernels {
  public:
-  explicit WideEmulator(int multiprocessors) : multiprocessors_(multiprocessors) {}
+  explicit WideEmulator(int multiprocessors, const ChainKernels* chains = nullptr)
+      : multiprocessors_(multiprocessors), chains_(chains) {}
 
+  [[nodiscard]] const ChainKernels* chains(const Context& /*context*/) const override {
+    return chains_;
+  }
   [[nodiscard]] const WideKernels* wide(const Context& /*context*/) const override { return this; }
 
   [[nodiscard]] int multiprocessors(const Context& /*context*/) const override {
@@ -26,6 +30,7 @@ class WideEmulator final : public NetworkKernels, public WideKernels {
 
  private:
   int multiprocessors_;
+  const ChainKernels* chains_;
   mutable std::vector<wide::Job> jobs_;
 };
 
