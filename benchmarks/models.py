@@ -26,7 +26,7 @@ from atrous._cli.timing import median_seconds, peak_bytes, peer_settings
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 
 from model_floor import floor_seconds
-from networks import ProfileNetwork, Vocoder, temporal_network
+from networks import MaskedStage, ProfileNetwork, Vocoder, temporal_network, tower
 from rewritten import rewrite
 from splice_network import SpliceNetwork, load_network
 from steps import Step, inference_step, outcome, relative_error, saliency_step, training_step
@@ -58,6 +58,9 @@ CASES = {
     "vocoder-train": Case(Vocoder, (16, 80, 32), (1, 80, 16), "training"),
     "tcn": Case(temporal_network, (32, 32, 4096), (2, 32, 4096)),
     "tcn-train": Case(temporal_network, (32, 32, 4096), (2, 32, 4096), "training"),
+    "masked-tcn": Case(MaskedStage, (32, 64, 16384), (2, 64, 4096)),
+    "gelu-tower": Case(lambda: tower(64, nn.GELU), (32, 64, 16384), (2, 64, 4096)),
+    "tower-train": Case(lambda: tower(128, nn.ReLU), (32, 128, 8192), (2, 128, 2048), "training"),
 }
 
 

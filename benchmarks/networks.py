@@ -1,4 +1,4 @@
-"""Networks shaped like HiFi-GAN, a TCN and BPNet, in stock PyTorch."""
+"""Networks shaped like HiFi-GAN, a TCN, BPNet and MS-TCN, and towers, in stock PyTorch."""
 
 import torch
 from torch import Tensor, nn
@@ -102,3 +102,42 @@ class ProfileNetwork(nn.Module):
             x = x + self.relu(layer(x))
         profile: Tensor = self.head(x)
         return profile[:, :, self.margin : -self.margin]
+
+
+class PreActivationBlock(nn.Module):
+    def __init__(self, channels: int, dilation: int, activation: nn.Module) -> None:
+        super().__init__()
+        conv = nn.Conv1d(channels, channels, 3, padding=dilation, dilation=dilation)
+        self.branch = nn.Sequential(nn.BatchNorm1d(channels), activation, conv)
+
+    def forward(self, x: Tensor) -> Tensor:
+        branch: Tensor = self.branch(x)
+        return x + branch
+
+
+def tower(channels: int, activation: type[nn.Module], blocks: int = 12) -> nn.Module:
+    """The dilated residual block, with dilations of 1, 2, 4 and 8 in turn."""
+    return nn.Sequential(
+        *(PreActivationBlock(channels, 2 ** (i % 4), activation()) for i in range(blocks))
+    )
+
+
+class MaskedStage(nn.Module):
+    """A stage of MS-TCN (Abu Farha and Gall 2019). The input's first channel gives the mask."""
+
+    def __init__(self, channels: int = 64, layers: int = 10) -> None:
+        super().__init__()
+        self.branches = nn.ModuleList(
+            nn.Sequential(
+                nn.Conv1d(channels, channels, 3, padding=2**i, dilation=2**i),
+                nn.ReLU(),
+                nn.Conv1d(channels, channels, 1),
+            )
+            for i in range(layers)
+        )
+
+    def forward(self, x: Tensor) -> Tensor:
+        mask = (x[:, :1] > -2).to(x.dtype)
+        for branch in self.branches:
+            x = (x + branch(x)) * mask
+        return x
