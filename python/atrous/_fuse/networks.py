@@ -61,6 +61,11 @@ class NetworkStep:
             is_compiling() or _len_torch_dispatch_stack() or _backends.forced == STOCK
         ):
             return None
+        if not _SIGNAL_TYPES.issuperset(map(type, signals)):
+            return None
+        is_differentiated = is_grad_enabled() and _any_requires_grad(*signals)
+        if is_differentiated and not self._pays_to_train(signals[0]):
+            return None
         values, settings = list(parameters), []
         batch_norms = []
         for norm in norms:
@@ -73,15 +78,11 @@ class NetworkStep:
                 if type(norm) is nn.SyncBatchNorm and shares_statistics(norm):
                     return None
                 batch_norms.append(state)
-        if not (
-            REAL_TYPES.issuperset(map(type, values))
-            and _SIGNAL_TYPES.issuperset(map(type, signals))
-        ):
+        if not REAL_TYPES.issuperset(map(type, values)):
             return None
-        needs_gradient = is_grad_enabled() and _any_requires_grad(*signals, *values)
+        needs_gradient = is_differentiated or (is_grad_enabled() and _any_requires_grad(*values))
         trains = needs_gradient or batch_norms or self._stretch.has_dropout
-        steps, layers = len(self._stretch.operations), self._stretch.geometries
-        if trains and not slower.trains_as_a_network(signals[0], steps, layers):
+        if trains and not (is_differentiated or self._pays_to_train(signals[0])):
             return None
         if trains and not (may_train() and _statistics_are_constants(values[len(parameters) :])):
             return None
@@ -103,6 +104,10 @@ class NetworkStep:
             self._plans.pop(key, None)
             return self.run(signals, parameters, sizes, norms, usual)
         return outputs
+
+    def _pays_to_train(self, x: Tensor) -> bool:
+        stretch = self._stretch
+        return slower.trains_as_a_network(x, len(stretch.operations), stretch.geometries)
 
     def _run(
         self,

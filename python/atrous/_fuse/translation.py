@@ -147,8 +147,11 @@ class Translation(Arithmetic):
         self._over_channels(x, -1 if len(shape) == 2 else None)
         setting = self._setting
         self._refuse_if(slower.of_any_layer(setting.dtype, setting.device, shape))
-        context = shape.numel(), setting.linear_may_use_tf32
-        self._refuse_if(slower.of_a_linear_layer(setting.dtype, setting.device, *context))
+        self._refuse_if(
+            slower.of_a_linear_layer(
+                setting.dtype, setting.device, shape.numel(), setting.linear_may_use_tf32
+            )
+        )
         self.picks.append((self._places[weight], _as_filters))
         self._pick(bias)
         self.convolution_of_layer.append(max(0, len(self.layers) - 1))
