@@ -7,6 +7,8 @@
 
 namespace atrous {
 
+class LinkedKernels;
+
 /// The gradients of conv1d(pad(pre(norm(x)))) + bias. Each output is optional.
 struct ConvGradientArgs {
   Signal dy{};
@@ -19,6 +21,7 @@ struct ConvGradientArgs {
   MutableArray dbias{};
   MutableArray dgamma{};
   MutableArray dbeta{};
+  const void* packed_weights = nullptr;  ///< Optional: see linked_kernels.hpp.
 
   [[nodiscard]] bool wants_statistics_gradient(const Problem& problem) const {
     return problem.norm == Norm::batch && dx.data != nullptr;
@@ -58,6 +61,11 @@ class Kernels {
                              const Context& context) const = 0;
   virtual void add_statistics_gradient(const Problem& problem, const StatisticsGradientArgs& args,
                                        const Context& context) const = 0;
+
+  /// Null if this layer runs just as it does alone.
+  [[nodiscard]] virtual const LinkedKernels* linked(const Problem& /*problem*/) const {
+    return nullptr;
+  }
 };
 
 // Each returns null if this build or this machine cannot run `backend`.

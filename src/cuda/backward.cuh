@@ -76,23 +76,34 @@ ElementwiseJob<StatisticsGradient> statistics_gradient_job(
   return elementwise_job<T>(input_extent(problem), function, args.x, args.dx, args.dx, lane_chunks);
 }
 
+inline MutableSignal dx_or_alike(const ConvGradientArgs& args) {
+  if (args.dx.data != nullptr) return args.dx;
+  return {const_cast<void*>(args.x.data), args.x.batch_stride, args.x.channel_stride};
+}
+
+/// The layer of dy that gives dx, if one does and dx is wanted.
+inline std::optional<Problem> layer_for_dx(const Problem& problem, const ConvGradientArgs& args) {
+  return args.dx.data == nullptr ? std::nullopt : plan::input_gradient_layer(problem);
+}
+inline ForwardArgs args_for_dx(const ConvGradientArgs& args) {
+  return {.x = args.dy, .weight = args.weight, .residual = args.dx_addend, .y = args.dx};
+}
+
 template <class Arch, class T>
 void run_input_gradient(const Problem& problem, const ConvGradientArgs& args,
                         const BackwardPlan& plan, const Context& context) {
   const plan::ConvShape shape = plan::input_gradient_shape(problem);
-  const bool wants_dx = args.dx.data != nullptr;
-  const MutableSignal like_x{const_cast<void*>(args.x.data), args.x.batch_stride,
-                             args.x.channel_stride};
   launch_conv<Arch, T>({.shape = shape,
                         .input = args.dy,
                         .weight = args.weight,
-                        .packed_weights = plan.packed_weights},
+                        .packed_weights = plan.packed_weights,
+                        .packed_ahead = args.packed_weights},
                        plan.input,
-                       GradientFinisher<T>{.output = wants_dx ? args.dx : like_x,
+                       GradientFinisher<T>{.output = dx_or_alike(args),
                                            .sides = {args.x, args.dx_addend},
                                            .norm = args.saved_norm,
                                            .activation = problem.pre,
-                                           .wants_output = wants_dx,
+                                           .wants_output = args.dx.data != nullptr,
                                            .sums = plan.norm_sums,
                                            .stretches = plan.stretches},
                        plan.machine, context);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/backward.cuh"
+#include "cuda/linked_kernels.cuh"
 
 namespace atrous::cuda {
 
@@ -16,7 +17,7 @@ class GpuKernels final : public Kernels {
 
   void forward(const Problem& problem, const ForwardArgs& args,
                const Context& context) const override {
-    Forward(problem, args, context, false);
+    Forward(problem, args, context, {}, false);
   }
 
   std::size_t conv_gradients_workspace_bytes(const Problem& problem, const ConvGradientArgs& args,
@@ -29,9 +30,7 @@ class GpuKernels final : public Kernels {
   void conv_gradients(const Problem& problem, const ConvGradientArgs& args,
                       const Context& context) const override {
     if (const auto layer = layer_for_dx(problem, args)) {
-      Forward(*layer,
-              {.x = args.dy, .weight = args.weight, .residual = args.dx_addend, .y = args.dx},
-              context, true);
+      Forward(*layer, args_for_dx(args), context, {.packed_weights = args.packed_weights}, true);
       return conv_gradients(problem, without_dx(args), context);
     }
     const BackwardPlan plan = plan_backward(problem, args, context, context.workspace);
@@ -66,12 +65,15 @@ class GpuKernels final : public Kernels {
     });
   }
 
- private:
-  static std::optional<Problem> layer_for_dx(const Problem& problem, const ConvGradientArgs& args) {
-    return args.dx.data == nullptr ? std::nullopt : plan::input_gradient_layer(problem);
+  const LinkedKernels* linked(const Problem& /*problem*/) const override {
+    static const GpuLinkedKernels<Arch, Forward> kernels;
+    return &kernels;
   }
+
+ private:
   static ConvGradientArgs without_dx(ConvGradientArgs args) {
     args.dx = {};
+    args.packed_weights = nullptr;
     return args;
   }
 

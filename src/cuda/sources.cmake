@@ -52,6 +52,7 @@ endfunction()
 
 list(TRANSFORM ATROUS_MMA_CODE PREPEND -gencode=arch=compute_80,code= OUTPUT_VARIABLE mma_code)
 add_cuda_backend(sm90 -gencode=arch=compute_90a,code=sm_90a)
+target_sources(atrous_sm90 PRIVATE src/cuda/sm90/measuring_forward.cu)
 add_cuda_backend(sm80 ${mma_code})
 add_cuda_library(atrous_short_rows src/cuda/short_rows/kernels.cu
                  -gencode=arch=compute_90,code=sm_90 ${mma_code})

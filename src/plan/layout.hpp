@@ -60,6 +60,7 @@ struct Channels {
 /// equally aligned, so blocks of 2, 4 or 8 planes deal out their channels in turn.
 class PlaneOrder {
  public:
+  constexpr PlaneOrder() = default;
   constexpr PlaneOrder(int operand_bytes, int channels, std::int64_t pitch_bytes) {
     while (operand_bytes == 2 && pitch_bytes * step() % chunk_bytes != 0) ++step_bits_;
     paired_end_ = dealt_channels_ = channels & -(8 * step());
@@ -69,6 +70,8 @@ class PlaneOrder {
   constexpr void pair_the_rest(int channels) {
     if (step() == 8) paired_end_ = channels & -16;
   }
+
+  bool operator==(const PlaneOrder&) const = default;
 
   [[nodiscard]] constexpr int step() const { return 1 << step_bits_; }
   template <bool MayHavePairs = true>

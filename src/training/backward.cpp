@@ -151,6 +151,7 @@ Buffer Backward::sum_rows(const Extent& extent, Signal dy, Signal x) {
 void run_backward(Run& run, const GradientArgs& gradients) {
   const Program& program = run.program;
   Backward backward(run, gradients);
+  run.pack_weights();
   for (std::size_t i = 0; i < program.outputs.size(); ++i) {
     const auto [data, batch_stride, channel_stride] = gradients.outputs[i];
     if (data == nullptr || !backward.wants(program.outputs[i])) continue;

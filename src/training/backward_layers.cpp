@@ -15,6 +15,7 @@ void run_conv_gradients(Backward& backward, const Operation& operation, const Pr
   const int layer = operation.layer.value_or(0);
   const auto kernels = graph::kernels_for(run.weights.unmade[layer], run.context);
   const auto launch = [&] {
+    args.packed_weights = run.packed_for(kernels->linked(problem), problem, args);
     run.launch(kernels->conv_gradients_workspace_bytes(problem, args, run.context),
                [&](const Context& context) { kernels->conv_gradients(problem, args, context); });
   };

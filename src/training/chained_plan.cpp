@@ -2,7 +2,6 @@
 #include <ranges>
 #include <utility>
 
-#include "graph/arena.hpp"
 #include "graph/cost_model.hpp"
 #include "graph/rewrites.hpp"
 #include "training/plan.hpp"
@@ -51,7 +50,7 @@ bool can_chain(const Plan& plan, const Operation& operation) {
 /// Builds both programs of one run, and plans them.
 class RunPlanner {
  public:
-  RunPlanner(const Plan& plan, const std::vector<bool>& is_differentiated, int first, int count)
+  RunPlanner(Plan& plan, const std::vector<bool>& is_differentiated, int first, int count)
       : plan_(plan),
         program_(*plan.program),
         is_differentiated_(is_differentiated),
@@ -71,9 +70,8 @@ class RunPlanner {
     }
   }
 
-  /// Empty unless it is faster. Its offsets count from `bytes`, which then grows.
-  std::optional<ChainedRun> finish(std::size_t& bytes, const Context& context,
-                                   const NetworkKernels& kernels) {
+  /// Empty unless it is faster. Only then it takes its notes.
+  std::optional<ChainedRun> finish(const Context& context, const NetworkKernels& kernels) {
     if (backward_.operations.empty()) return std::nullopt;
     std::vector<Range> whole(lengths_.size());
     std::ranges::transform(lengths_, whole.begin(), [](int64_t size) { return Range{0, size}; });
@@ -87,16 +85,13 @@ class RunPlanner {
     if (least_gain * chained > cycles_alone(kernels.chains(context)->machine(context))) {
       return std::nullopt;
     }
-    const auto take = [&](std::size_t size) {
-      return std::exchange(bytes, bytes + round_up(size, graph::Arena::alignment));
-    };
-    run_.gates = take(gate_words_ * sizeof(std::uint16_t));
+    run_.gates = plan_.take_note(gate_words_ * sizeof(std::uint16_t));
     run_.transposed_weights.resize(program_.layers.size());
     for (const Operation& operation : run_.backward->program->operations) {
       if (!operation.layer) continue;
       const Layer& layer = program_.layer_of(operation);
-      run_.transposed_weights[*operation.layer] =
-          take(layer.in_channels * layer.out_channels * layer.kernel_size * sizeof(float));
+      run_.transposed_weights[*operation.layer] = plan_.take_note(
+          layer.in_channels * layer.out_channels * layer.kernel_size * sizeof(float));
     }
     return std::move(run_);
   }
@@ -220,7 +215,7 @@ class RunPlanner {
     return cycles;
   }
 
-  const Plan& plan_;
+  Plan& plan_;
   const Program& program_;
   const std::vector<bool>& is_differentiated_;
   ChainedRun run_;
@@ -258,7 +253,7 @@ std::vector<ChainedRun> plan_chained_runs(Plan& plan, const std::vector<bool>& i
     const int count = std::max(end_of_run(plan, is_differentiated, first) - first, 1);
     if (count > 1) {
       RunPlanner planner(plan, is_differentiated, first, count);
-      auto run = planner.finish(plan.saved_bytes.front(), context, kernels);
+      auto run = planner.finish(context, kernels);
       if (run) runs.push_back(std::move(*run));
     }
     first += count;

@@ -34,9 +34,27 @@ void derive_weights(Run& run) {
   run.launch(0, [&](const Context& context) { run.passes.derive(derivations, context); });
 }
 
+/// Only the layer kernel's part.
+void convolve(Run& run, const Operation& operation, const Problem& problem,
+              const ForwardArgs& args) {
+  const auto kernels =
+      graph::kernels_for(run.weights.unmade[operation.layer.value_or(0)], run.context);
+  const LinkedKernels* const linked = kernels->linked(problem);
+  ForwardLinks links{.x = run.sums_of(operation.x),
+                     .packed_weights = run.packed_for(linked, problem, args)};
+  if (linked != nullptr && run.plan.notes[operation.result].is_measured) {
+    links.y = run.measure(operation.result, problem.out_channels,
+                          linked->measured_parts(problem, args, run.context));
+  }
+  run.launch(kernels->forward_workspace_bytes(problem, run.context), [&](const Context& context) {
+    if (linked != nullptr) return linked->forward(problem, args, links, context);
+    kernels->forward(problem, args, context);
+  });
+}
+
 void run_layer(Run& run, const Operation& operation) {
   const int layer = operation.layer.value_or(0);
-  const Problem problem = run.plan.problem_of(operation);
+  Problem problem = run.plan.problem_of(operation);
   const Notes& notes = run.plan.notes[operation.result];
   const auto& [weight, bias, gamma, beta, mean, var] = run.weights.of_layers[layer];
   const NormUpdate update =
@@ -44,7 +62,7 @@ void run_layer(Run& run, const Operation& operation) {
           ? update_of(run, norm_weights_of(run.program, operation).value_or(0))
           : NormUpdate{{const_cast<void*>(mean.data), mean.type},
                        {const_cast<void*>(var.data), var.type}};
-  const ForwardArgs args{
+  ForwardArgs args{
       .x = run.signal(operation.x, run.plan.read_by_layer(operation).first),
       .weight = weight,
       .bias = bias,
@@ -61,10 +79,9 @@ void run_layer(Run& run, const Operation& operation) {
   const LayerSigns signs{run.note<std::uint8_t>(notes.mid_signs),
                          run.note<std::uint8_t>(notes.post_signs),
                          laid_out(run.note<void>(notes.mid_input), output_extent(problem))};
-  const auto kernels = graph::kernels_for(run.weights.unmade[layer], run.context);
-  run.launch(kernels->forward_workspace_bytes(problem, run.context), [&](const Context& context) {
-    forward_with_signs(*kernels, problem, args, signs, context);
-  });
+  const std::optional<Rectify> rest = split_off_signs(problem, args, signs);
+  convolve(run, operation, problem, args);
+  if (rest) run.launch(*rest);
 }
 
 /// Works out the table of a norm whose statistics serve whole channels.
@@ -85,8 +102,12 @@ void prepare_norm(Run& run, const Operation& operation) {
                         .type = run.plan.shape.type};
   const Block block = run.take_bytes(2 * channels * sizeof(double));
   auto* const moments = static_cast<double*>(block.get());
+  const LinkedKernels* const linked = run.kernels.linked(problem);
+  const MeasuredSums sums = linked == nullptr ? MeasuredSums{} : run.sums_of(operation.x);
   run.launch(run.kernels.forward_workspace_bytes(problem, run.context),
              [&](const Context& context) {
+               if (sums.data != nullptr)
+                 return linked->batch_moments(problem, sums, moments, context);
                run.kernels.batch_moments(problem, run.signal(operation.x), moments, context);
              });
   const NormUpdate update = update_of(run, weights);
@@ -245,6 +266,7 @@ void remake(Run& run, View view) {
 
 void run_forward(Run& run) {
   derive_weights(run);
+  run.pack_weights();
   for (int i = 0; i < std::ssize(run.program.operations); ++i) {
     const Operation& operation = run.program.operations[i];
     const Kind kind = kind_of(operation);

@@ -63,15 +63,8 @@ void run_narrow_layer(Run& run, const Operation& operation, const ForwardArgs& a
   const narrow::Kernels& kernels = *run.plan.narrow_kernels;
   const Problem problem = run.plan.problem_of(operation);
   narrow::Forward job{.args = args, .saved = saved_by(run, operation)};
-  if (follows_narrow_layer(run.plan, operation)) {
-    const Run::Measured& x = run.measured(operation.x.tensor);
-    job.x_sums = static_cast<const narrow::Sums*>(x.sums.get());
-    job.x_parts = x.parts;
-  }
-  Run::Measured& y = run.measured(operation.result);
-  y.parts = kernels.parts(problem);
-  y.sums = run.take_bytes(sizeof(narrow::Sums) * narrow::channels * y.parts);
-  job.y_sums = static_cast<narrow::Sums*>(y.sums.get());
+  if (follows_narrow_layer(run.plan, operation)) job.x_sums = run.sums_of(operation.x);
+  job.y_sums = run.measure(operation.result, narrow::channels, kernels.parts(problem)).data;
   run.launch(kernels.workspace_bytes(problem, narrow::Direction::forward, run.context),
              [&](const Context& context) { kernels.forward(problem, job, context); });
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels.hpp"
+#include "layer_links.hpp"
 #include "plan/narrow_tiling.hpp"
 
 namespace atrous::narrow {
@@ -11,12 +12,6 @@ namespace atrous::narrow {
 struct Saved {
   ChannelNorm norms[channels];
   float reaches[channels];  ///< No x is further from the mean.
-};
-
-/// The sums of a channel's values and of their squares, in part of a tensor.
-struct alignas(16) Sums {
-  double values;
-  double squares;
 };
 
 /// What the backward pass leaves for the statistics' gradient, which is not yet in dx.
@@ -28,9 +23,8 @@ struct Handover {
 struct Forward {
   ForwardArgs args{};  ///< Without `saved_norm`.
   Saved* saved = nullptr;
-  const Sums* x_sums = nullptr;  ///< (channel, part). If absent, x is measured first.
-  int x_parts = 0;
-  Sums* y_sums = nullptr;
+  MeasuredSums x_sums{};  ///< If absent, x is measured first.
+  MomentSums* y_sums = nullptr;
 };
 
 /// The statistics' gradient that a later layer has left out of dy.

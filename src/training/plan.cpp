@@ -21,6 +21,12 @@ constexpr double max_elements = 0x1p52;
 /// Otherwise it takes a pass, which a small saving of positions does not make up for.
 constexpr double whole_share = 0.75;
 
+bool measures_batch(const Program& program, const Operation& operation) {
+  if (operation.layer) return program.layer_of(operation).norm == Norm::batch;
+  const auto* const measure = operation.ending<Pass::Measure>();
+  return measure != nullptr && measure->norm.statistics == Statistics::batch;
+}
+
 void check(const Plan& plan) {
   const Program& program = *plan.program;
   if (plan.goals.inputs.size() != program.inputs.size() ||
@@ -37,11 +43,7 @@ void check(const Plan& plan) {
   for (const Operation& operation : program.operations) {
     const Extent extent = plan.extent_of(operation);
     elements += static_cast<double>(extent.channels) * static_cast<double>(row_stride(extent));
-    const auto* const measure = operation.ending<Pass::Measure>();
-    const bool is_batch = operation.layer
-                              ? program.layer_of(operation).norm == Norm::batch
-                              : measure != nullptr && measure->norm.statistics == Statistics::batch;
-    if (is_batch && batch == 1 && plan.length_of(operation.x) == 1) {
+    if (measures_batch(program, operation) && batch == 1 && plan.length_of(operation.x) == 1) {
       refuse("batch statistics need more than 1 value per channel");
     }
   }
@@ -79,7 +81,7 @@ class Keeper {
   /// Whether a run is chained depends on the shape. Which outputs are kept must not.
   void keep_for_chained(const Operation& operation) {
     const bool is_output = plan_.storage[operation.x.tensor].home == Home::output;
-    if (trains(operation) || (is_output && is_differentiated_[operation.x.tensor])) {
+    if (plan_.trains(operation) || (is_output && is_differentiated_[operation.x.tensor])) {
       keep(operation.x);
     }
   }
@@ -88,7 +90,8 @@ class Keeper {
     if (operation.layer) return keep_for_layer(operation);
     Notes& notes = plan_.notes[operation.result];
     const Kind kind = kind_of(operation);
-    if (const std::size_t bytes = table_bytes(operation); bytes > 0) notes.table = note(bytes);
+    if (const std::size_t bytes = table_bytes(operation); bytes > 0)
+      notes.table = plan_.take_note(bytes);
     if (!is_differentiated_[operation.result]) return;
 
     if (plan_.rescales()) {
@@ -97,12 +100,12 @@ class Keeper {
     }
     if (kind == Kind::drop) keep_for_dropout(operation);
     if (kind == Kind::rectify) notes.mid_signs = note_signs(operation);
-    if (kind == Kind::filter && trains(operation)) keep(operation.x);
+    if (kind == Kind::filter && plan_.trains(operation)) keep(operation.x);
     if (kind == Kind::activate || kind == Kind::softmax) {
       keep(reads_own_result(operation) ? View{operation.result} : operation.x);
     }
     if (kind == Kind::normalize &&
-        (trains(operation) || measures(step_of(operation).settings.statistics))) {
+        (plan_.trains(operation) || measures(step_of(operation).settings.statistics))) {
       keep(operation.x);
     }
     if (kind == Kind::multiply) {
@@ -113,16 +116,10 @@ class Keeper {
   }
 
  private:
-  [[nodiscard]] bool trains(const Operation& operation) const { return plan_.trains(operation); }
-
   void keep(View view) { plan_.storage[view.tensor].is_kept = true; }
 
-  std::size_t note(std::size_t bytes) {
-    std::size_t& size = plan_.saved_bytes.front();
-    return std::exchange(size, size + round_up(bytes, graph::Arena::alignment));
-  }
   std::size_t note_signs(const Operation& operation) {
-    return note(plan_.extent_of(operation).sign_bytes());
+    return plan_.take_note(plan_.extent_of(operation).sign_bytes());
   }
 
   void keep_for_dropout(const Operation& operation) {
@@ -141,21 +138,22 @@ class Keeper {
                       !program_.sources[operation.layer.value_or(0)].derivation &&
                       narrow::takes(plan_.problem_of(operation));
     if (notes.is_narrow) {
-      notes.table = note(sizeof(narrow::Saved));
+      notes.table = plan_.take_note(sizeof(narrow::Saved));
       if (is_differentiated_[operation.result]) keep(operation.x);
       return;
     }
     if (!layer.post.is_identity() && is_differentiated_[operation.result]) {
       notes.post_signs = note_signs(operation);
     }
-    if (!trains(operation) && !is_differentiated_[operation.x.tensor]) return;
+    if (!plan_.trains(operation) && !is_differentiated_[operation.x.tensor]) return;
     keep(operation.x);
     if (!layer.mid.is_identity() && plan_.rescales()) {
-      notes.mid_input = note(bytes_of(plan_.extent_of(operation)));
+      notes.mid_input = plan_.take_note(bytes_of(plan_.extent_of(operation)));
     } else if (!layer.mid.is_identity()) {
       notes.mid_signs = note_signs(operation);
     }
-    if (layer.norm != Norm::none) notes.table = note(layer.in_channels * sizeof(ChannelNorm));
+    if (layer.norm != Norm::none)
+      notes.table = plan_.take_note(layer.in_channels * sizeof(ChannelNorm));
   }
 
   [[nodiscard]] std::size_t table_bytes(const Operation& operation) const {
@@ -254,6 +252,22 @@ graph::Deriving deriving_for(const TrainingGoals& goals, Device device, bool has
   return goals.copies_weights ? cast_if_cpu_can_read : unless_cpu_can_read;
 }
 
+/// A narrow layer takes only another's sums, which are few.
+void mark_measured(Plan& plan) {
+  const Program& program = *plan.program;
+  std::vector<bool> is_plain_result(plan.notes.size());
+  for (const Operation& operation : program.operations) {
+    if (operation.layer) {
+      const Layer& layer = program.layer_of(operation);
+      is_plain_result[operation.result] = layer.mid.is_identity() && layer.post.is_identity();
+    }
+    if (measures_batch(program, operation) && !plan.notes[operation.result].is_narrow &&
+        program.is_whole(operation.x)) {
+      plan.notes[operation.x.tensor].is_measured = is_plain_result[operation.x.tensor];
+    }
+  }
+}
+
 }  // namespace
 
 Plan::Plan(std::shared_ptr<const Program> shared_program, NetworkShape network_shape,
@@ -279,6 +293,7 @@ Plan::Plan(std::shared_ptr<const Program> shared_program, NetworkShape network_s
     const Operation& operation = program->operations[i];
     chained_run_of(i) != nullptr ? keeper.keep_for_chained(operation) : keeper.keep_for(operation);
   }
+  mark_measured(*this);
   remake_phases(*this);
   if (!rescales()) remake_steps(*this);
   for (const Operation& operation : program->operations) {
@@ -296,6 +311,11 @@ Plan::Plan(std::shared_ptr<const Program> shared_program, NetworkShape network_s
 bool Plan::trains(const Operation& operation) const {
   const auto is_goal = [&](std::optional<int> set) { return set && goals.weights[*set]; };
   return is_goal(weights_of(*program, operation)) || is_goal(norm_weights_of(*program, operation));
+}
+
+std::size_t Plan::take_note(std::size_t bytes) {
+  std::size_t& size = saved_bytes.front();
+  return std::exchange(size, size + round_up(bytes, graph::Arena::alignment));
 }
 
 const ChainedRun* Plan::chained_run_of(int operation) const {

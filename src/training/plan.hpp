@@ -30,7 +30,8 @@ struct Notes {
   std::optional<std::size_t> kept{};       ///< A dropout's mask, as signs.
   std::optional<std::size_t> mid_input{};  ///< For the rescale rule, in place of the signs.
   std::optional<std::size_t> table{};  ///< A norm's, a measure's, or a filter's reversed weights.
-  bool is_narrow = false;  ///< The narrow kernels run this layer, and its table is theirs.
+  bool is_narrow = false;    ///< The narrow kernels run this layer, and its table is theirs.
+  bool is_measured = false;  ///< This layer should leave the sums that a norm wants of its result.
 };
 
 struct Plan {
@@ -40,6 +41,8 @@ struct Plan {
   [[nodiscard]] bool rescales() const { return goals.references > 0; }
   /// Whether any of an operation's own gradients is a goal.
   [[nodiscard]] bool trains(const Operation& operation) const;
+  /// Takes room in the first saved block, and returns its offset.
+  std::size_t take_note(std::size_t bytes);
   /// The run that an operation belongs to, or null.
   [[nodiscard]] const ChainedRun* chained_run_of(int operation) const;
   [[nodiscard]] Extent extent(int64_t channels, int64_t length) const {

@@ -15,7 +15,8 @@ std::byte* imagined_workspace() {
 
 }  // namespace
 
-Run::Run(const Plan& own_plan, const TrainingArgs& own_args, const Context& own_context, Mode mode)
+Run::Run(const Plan& own_plan, const TrainingArgs& own_args, const Context& own_context,
+         std::optional<Rehearsal> rehearsed)
     : plan(own_plan),
       program(*plan.program),
       args(own_args),
@@ -24,10 +25,10 @@ Run::Run(const Plan& own_plan, const TrainingArgs& own_args, const Context& own_
       kernels(selected_kernels(context)),
       passes(pass_kernels(plan.backend)),
       jobs(job_runner(plan.backend)),
-      mode_(mode),
+      is_real_(rehearsed.has_value()),
+      rehearsal_(std::move(rehearsed).value_or(Rehearsal{})),
       inner_(context),
-      workspace_(mode == Mode::real ? static_cast<std::byte*>(context.workspace)
-                                    : imagined_workspace()),
+      workspace_(is_real_ ? static_cast<std::byte*>(context.workspace) : imagined_workspace()),
       tensors_(plan.storage.size()) {
   for (std::size_t i = 0; i < program.inputs.size(); ++i) {
     const auto [data, batch_stride, channel_stride] = args.network.inputs[i];
@@ -35,13 +36,29 @@ Run::Run(const Plan& own_plan, const TrainingArgs& own_args, const Context& own_
   }
   for (const Operation& operation : program.operations) {
     const Storage& storage = plan.storage[operation.result];
-    auto& [buffer, first, measured] = tensors_[operation.result];
+    auto& [buffer, first, sums, parts] = tensors_[operation.result];
     first = plan.ranges.needed(operation.result).first;
     if (storage.home == Home::output) buffer.signal = args.network.outputs[storage.index];
     if (storage.home == Home::saved) {
       buffer.signal = laid_out(args.saved[storage.index], plan.extent_of(operation));
     }
   }
+}
+
+void Run::pack_weights() {
+  if (is_real_) rehearsal_.packer.pack(workspace_ + rehearsal_.arena_bytes, context);
+}
+
+MeasuredSums Run::measure(int tensor, int64_t channels, int parts) {
+  if (parts == 0) return {};
+  tensors_[tensor].sums = take_bytes(sizeof(MomentSums) * channels * parts);
+  tensors_[tensor].parts = parts;
+  return sums_of(program.whole(tensor));
+}
+
+MeasuredSums Run::sums_of(View view) const {
+  if (!program.is_whole(view)) return {};
+  return {static_cast<MomentSums*>(tensors_[view.tensor].sums.get()), tensors_[view.tensor].parts};
 }
 
 void Run::recycle(int tensor) {
@@ -98,16 +115,16 @@ pass::Step Run::combination(const Operation& operation) const {
 }
 
 void Run::launch(const RowJob& job) {
-  if (mode_ == Mode::real) jobs.run(job, context);
+  if (is_real_) jobs.run(job, context);
 }
 void Run::launch(const ItemJob& job) {
-  if (mode_ == Mode::real) jobs.run(job, context);
+  if (is_real_) jobs.run(job, context);
 }
 void Run::launch(const pass::Map& map) {
-  if (mode_ == Mode::real) passes.map(map, context);
+  if (is_real_) passes.map(map, context);
 }
 void Run::launch(const pass::Filter& filter) {
-  if (mode_ == Mode::real) passes.filter(filter, context);
+  if (is_real_) passes.filter(filter, context);
 }
 
 }  // namespace atrous::training

@@ -8,6 +8,7 @@
 #include "kernels.hpp"
 #include "pass_kernels.hpp"
 #include "training/jobs.hpp"
+#include "training/packing.hpp"
 #include "training/plan.hpp"
 
 namespace atrous::training {
@@ -20,16 +21,35 @@ struct Buffer {
   Block block{};  ///< Null for the caller's memory.
 };
 
-/// A rehearsal launches nothing, and tells the workspace that the same run takes.
-enum class Mode : bool { rehearsal, real };
+/// What a run learns by going through a pass without launching anything.
+struct Rehearsal {
+  std::size_t arena_bytes = 0;
+  WeightPacker packer{};
+
+  /// The packed weights follow the arena.
+  [[nodiscard]] std::size_t workspace_bytes() const { return arena_bytes + packer.bytes(); }
+};
 
 class Run {
  public:
-  Run(const Plan& plan, const TrainingArgs& args, const Context& context, Mode mode);
+  /// Without a rehearsal of the same pass, this is one.
+  Run(const Plan& plan, const TrainingArgs& args, const Context& context,
+      std::optional<Rehearsal> rehearsed = {});
   Run(const Run&) = delete;
   Run& operator=(const Run&) = delete;
 
-  [[nodiscard]] std::size_t workspace_bytes() const { return arena_.size(); }
+  [[nodiscard]] Rehearsal end_rehearsal() { return {arena_.size(), std::move(rehearsal_.packer)}; }
+
+  /// Comes after the derived weights, and before all layers.
+  void pack_weights();
+  /// A layer's packed weights, or null if it packs for itself. `linked` may be null.
+  template <class Args>
+  const void* packed_for(const LinkedKernels* linked, const Problem& problem, const Args& own) {
+    const auto packing = linked == nullptr ? std::nullopt : linked->packing(problem, own, context);
+    if (packing && !is_real_) rehearsal_.packer.add(*linked, *packing);
+    return packing && is_real_ ? rehearsal_.packer.next(*packing) : nullptr;
+  }
+
   Block take_bytes(std::size_t bytes);
   Buffer take(const Extent& extent);
 
@@ -37,14 +57,12 @@ class Run {
   void house(const Operation& operation);
   void release(int tensor) {
     tensors_[tensor].buffer.block.reset();
-    tensors_[tensor].measured = {};
+    tensors_[tensor].sums.reset();
   }
-  /// The sums that a narrow layer leaves for the norms that read its result.
-  struct Measured {
-    Block sums;
-    int parts = 0;
-  };
-  Measured& measured(int tensor) { return tensors_[tensor].measured; }
+  /// Room for the sums that a layer leaves for the norms that read its result.
+  MeasuredSums measure(int tensor, int64_t channels, int parts);
+  /// Empty unless they are of just this view.
+  [[nodiscard]] MeasuredSums sums_of(View view) const;
   /// Adds a tensor's saved block, if it has one, to the memory that `take` hands out.
   void recycle(int tensor);
   [[nodiscard]] bool is_in_workspace(int tensor) const {
@@ -79,7 +97,7 @@ class Run {
     const Block scratch = workspace_bytes == 0 ? nullptr : take_bytes(workspace_bytes);
     inner_.workspace = scratch.get();
     inner_.workspace_bytes = workspace_bytes;
-    if (mode_ == Mode::real) action(inner_);
+    if (is_real_) action(inner_);
   }
   void launch(const RowJob& job);
   void launch(const ItemJob& job);
@@ -99,10 +117,12 @@ class Run {
   struct Tensor {
     Buffer buffer;
     int64_t first = 0;  ///< The position at which it starts.
-    Measured measured;
+    Block sums;
+    int parts = 0;
   };
 
-  Mode mode_;
+  bool is_real_;
+  Rehearsal rehearsal_;
   Context inner_;
   std::byte* workspace_;
   graph::Arena arena_;

@@ -9,8 +9,7 @@
 
 namespace atrous::training {
 
-void forward_with_signs(const Kernels& kernels, Problem problem, ForwardArgs args, LayerSigns signs,
-                        const Context& context) {
+std::optional<Rectify> split_off_signs(Problem& problem, ForwardArgs& args, LayerSigns signs) {
   Rectify rectify{.extent = output_extent(problem), .x = args.y};
   const bool hides_mid = args.residual.data != nullptr || !problem.post.is_identity();
   const bool stops_early = signs.mid_input.data != nullptr || (signs.mid != nullptr && hides_mid);
@@ -28,10 +27,8 @@ void forward_with_signs(const Kernels& kernels, Problem problem, ForwardArgs arg
     rectify.post_slope = (signs.mid != nullptr ? problem.mid : problem.post).slope;
     rectify.post_signs = signs.mid != nullptr ? signs.mid : signs.post;
   }
-  kernels.forward(problem, args, context);
-  if (stops_early || signs.mid != nullptr || signs.post != nullptr) {
-    job_runner(selected_backend(context)).run(rectify, context);
-  }
+  if (!stops_early && signs.mid == nullptr && signs.post == nullptr) return std::nullopt;
+  return rectify;
 }
 
 }  // namespace atrous::training
@@ -48,8 +45,11 @@ void forward(const Problem& problem, const ForwardArgs& args, void* mid_signs,
   if (mid_signs == nullptr || mid_signs_bytes(problem) == 0) return forward(problem, args, context);
   validate(problem, args);
   validate_workspace(context, forward_workspace_bytes(problem, context));
-  training::forward_with_signs(selected_kernels(context), problem, args,
-                               {static_cast<std::uint8_t*>(mid_signs)}, context);
+  Problem layer = problem;
+  ForwardArgs own = args;
+  const auto rest = training::split_off_signs(layer, own, {static_cast<std::uint8_t*>(mid_signs)});
+  selected_kernels(context).forward(layer, own, context);
+  if (rest) training::job_runner(selected_backend(context)).run(*rest, context);
 }
 
 }  // namespace atrous

@@ -2,9 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 
 #include "kernels.hpp"
-#include "training/jobs/segment.hpp"
+#include "training/jobs.hpp"
 
 namespace atrous::training {
 
@@ -19,8 +20,8 @@ constexpr Extent output_extent(const Problem& problem) {
   return {problem.batch, problem.out_channels, problem.output_length(), problem.type};
 }
 
+/// Leaves in `problem` and `args` what the layer kernel does, and returns the job that follows it.
 /// The arguments are already validated, and the batch is not empty.
-void forward_with_signs(const Kernels& kernels, Problem problem, ForwardArgs args, LayerSigns signs,
-                        const Context& context);
+std::optional<Rectify> split_off_signs(Problem& problem, ForwardArgs& args, LayerSigns signs);
 
 }  // namespace atrous::training

@@ -11,6 +11,7 @@ target_sources(atrous PRIVATE
   src/training/gradients.cpp
   src/training/jobs.cpp
   src/training/narrow.cpp
+  src/training/packing.cpp
   src/training/plan.cpp
   src/training/program.cpp
   src/training/run.cpp

@@ -14,8 +14,8 @@ namespace atrous {
 namespace {
 
 using graph::refuse;
-using training::Mode;
 using training::Plan;
+using training::Rehearsal;
 using training::Run;
 using Home = training::Storage::Home;
 
@@ -119,16 +119,23 @@ std::shared_ptr<const graph::Program> lowered(const Graph& graph,
   return std::make_shared<graph::Program>(training::lower(graph, node_lengths, goals));
 }
 
-/// Returns the workspace that it takes. Only references have multipliers, and they come first.
-std::size_t run_backward(const Plan& plan, const TrainingArgs& args, const GradientArgs& gradients,
-                         const Context& context, Mode mode) {
+Rehearsal rehearse_forward(const Plan& plan, const TrainingArgs& args, const Context& context) {
+  check_forward(plan, args, context);
+  Run run(plan, args, context);
+  run_forward(run);
+  return run.end_rehearsal();
+}
+
+/// Only references have multipliers, and they come first.
+Rehearsal run_backward(const Plan& plan, const TrainingArgs& args, const GradientArgs& gradients,
+                       const Context& context, std::optional<Rehearsal> rehearsed = {}) {
   std::optional<Plan> of_references;
   if (plan.rescales()) {
     of_references.emplace(plan).shape.batch -= plan.shape.batch / (plan.goals.references + 1);
   }
-  Run run(of_references ? *of_references : plan, args, context, mode);
+  Run run(of_references ? *of_references : plan, args, context, std::move(rehearsed));
   training::run_backward(run, gradients);
-  return run.workspace_bytes();
+  return run.end_rehearsal();
 }
 
 }  // namespace
@@ -171,15 +178,13 @@ bool TrainingSchedule::keeps_output(std::size_t output) const {
 
 std::size_t TrainingSchedule::forward_workspace_bytes(const TrainingArgs& args,
                                                       const Context& context) const {
-  check_forward(*plan_, args, context);
-  Run rehearsal(*plan_, args, context, Mode::rehearsal);
-  run_forward(rehearsal);
-  return rehearsal.workspace_bytes();
+  return rehearse_forward(*plan_, args, context).workspace_bytes();
 }
 
 void TrainingSchedule::forward(const TrainingArgs& args, const Context& context) const {
-  validate_workspace(context, forward_workspace_bytes(args, context));
-  Run run(*plan_, args, context, Mode::real);
+  Rehearsal rehearsal = rehearse_forward(*plan_, args, context);
+  validate_workspace(context, rehearsal.workspace_bytes());
+  Run run(*plan_, args, context, std::move(rehearsal));
   run_forward(run);
 }
 
@@ -187,13 +192,15 @@ std::size_t TrainingSchedule::backward_workspace_bytes(const TrainingArgs& args,
                                                        const GradientArgs& gradients,
                                                        const Context& context) const {
   check_backward(*plan_, args, gradients, context);
-  return run_backward(*plan_, args, gradients, context, Mode::rehearsal);
+  return run_backward(*plan_, args, gradients, context).workspace_bytes();
 }
 
 void TrainingSchedule::backward(const TrainingArgs& args, const GradientArgs& gradients,
                                 const Context& context) const {
-  validate_workspace(context, backward_workspace_bytes(args, gradients, context));
-  run_backward(*plan_, args, gradients, context, Mode::real);
+  check_backward(*plan_, args, gradients, context);
+  Rehearsal rehearsal = run_backward(*plan_, args, gradients, context);
+  validate_workspace(context, rehearsal.workspace_bytes());
+  run_backward(*plan_, args, gradients, context, std::move(rehearsal));
 }
 
 }  // namespace atrous

@@ -20,10 +20,11 @@ training::Plan plan_for(const Graph& graph, const NetworkShape& shape, const Tra
 template <class Pass>
 void rehearse_and_run(const training::Plan& plan, const TrainingArgs& args, const Pass& pass) {
   const Context context;
-  training::Run rehearsal(plan, args, context, training::Mode::rehearsal);
+  training::Run rehearsal(plan, args, context);
   pass(rehearsal);
-  const Workspace workspace(context, rehearsal.workspace_bytes());
-  training::Run run(plan, args, workspace.context(), training::Mode::real);
+  const training::Rehearsal rehearsed = rehearsal.end_rehearsal();
+  const Workspace workspace(context, rehearsed.workspace_bytes());
+  training::Run run(plan, args, workspace.context(), rehearsed);
   pass(run);
 }
 

@@ -21,6 +21,15 @@ __device__ void activate_chunks(Words (&chunks)[Count], Activation activation) {
   });
 }
 
+template <class T, int Count>
+__device__ void add_residual(Words (&chunks)[Count], const Words (*sides)[1]) {
+#pragma unroll
+  for (int i = 0; i < 4 * Count; ++i) {
+    std::uint32_t& word = chunks[i / 4].at[i % 4];
+    word = ptx::add_elements<T>(word, sides[i / 4][0].at[i % 4]);
+  }
+}
+
 /// output = post(mid(result + bias) + residual)
 template <class T>
 struct OutputFinisher {
@@ -45,16 +54,9 @@ struct OutputFinisher {
     __device__ void finish(const OutputFinisher& finisher, Words (&chunks)[Count],
                            const Words (*sides)[side_count],
                            const bool (& /*exist*/)[Count]) const {
-      const auto add_residual = [&] {
-#pragma unroll
-        for (int i = 0; i < 4 * Count; ++i) {
-          std::uint32_t& word = chunks[i / 4].at[i % 4];
-          word = ptx::add_elements<T>(word, sides[i / 4][0].at[i % 4]);
-        }
-      };
-      if (Plain || finisher.is_plain()) return add_residual();
+      if (Plain || finisher.is_plain()) return add_residual<T>(chunks, sides);
       activate_chunks<T>(chunks, finisher.mid);
-      add_residual();
+      add_residual<T>(chunks, sides);
       activate_chunks<T>(chunks, finisher.post);
     }
   };

@@ -66,7 +66,7 @@ __device__ bool load_and_stage(const ConvWork& work, Ring ring) {
     // Load.
     ring.await_empty();
     // No earlier, as the first addresses take long to work out.
-    if (is_self_prepared) await_inputs(work.norm);
+    if (!is_compact && work.awaits_input) ptx::await_previous_kernel();
     if (slides) slide_plane(plane, plan.tile_length, plan.kept_rows);
     request_plane<T, Operand>(window, channels, part);
     if (!is_self_prepared) {
@@ -207,7 +207,11 @@ template <class Arch, class T, class Operand, class Form, class Finisher>
 __device__ __forceinline__ bool consume(const ConvParams<Finisher>& params, const ConvWork& work,
                                         const Ring& ring) {
   start_consumer<Arch, T, Operand, Form>(params.finisher, work, ring);
-  if constexpr (!Form::split) {
+  if constexpr (is_measuring<Finisher>) {
+    if (!params.alignment.is_ragged) [[likely]]
+      return consume_by_route<Arch, T, Operand, Form, Route::aligned>(params, work, ring);
+    return consume_by_route<Arch, T, Operand, Form, Route::ragged>(params, work, ring);
+  } else if constexpr (!Form::split) {
     if (params.alignment.is_plain) [[likely]] {
       if (!params.alignment.is_ragged) [[likely]]
         return consume_by_route<Arch, T, Operand, Form, Route::aligned>(params, work, ring);
@@ -215,7 +219,8 @@ __device__ __forceinline__ bool consume(const ConvParams<Finisher>& params, cons
         return consume_by_route<Arch, T, Operand, Form, Route::ragged>(params, work, ring);
     }
   }
-  return consume_by_route<Arch, T, Operand, Form, Route::general>(params, work, ring);
+  if constexpr (!is_measuring<Finisher>)
+    return consume_by_route<Arch, T, Operand, Form, Route::general>(params, work, ring);
 }
 
 /// Runs a warp's role on all the block's tiles with native operands, unless compact ones are

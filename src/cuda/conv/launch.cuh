@@ -11,15 +11,17 @@ namespace atrous::cuda {
 template <class Arch, class T, class Finisher, class Action>
 void with_conv_form(const plan::ConvShape& shape, const plan::ConvPlan& plan, Action action) {
   constexpr int widest = Arch::is_hopper ? 256 : 64;
-  if constexpr (std::is_same_v<T, float>) {
+  if constexpr (std::is_same_v<T, float> && !is_measuring<Finisher>) {
     if (shape.products > 1) return action(ConvForm<widest / 2, false, true>{});
   }
-  if constexpr (transposes_weights<Arch, T, Finisher>) {
+  if constexpr (transposes_weights<Arch, T, Finisher> && !is_measuring<Finisher>) {
     if (plan.swapped) return action(SwappedForm{});
   }
   if constexpr (Arch::is_hopper) {
     const auto with_width = [&]<int Columns>() {
-      if (plan.folded) return action(ConvForm<Columns, true>{});
+      if constexpr (!is_measuring<Finisher> || can_measure(element_bytes<T>, Columns, true)) {
+        if (plan.folded) return action(ConvForm<Columns, true>{});
+      }
       action(ConvForm<Columns>{});
     };
     if (plan.columns == 64) return with_width.template operator()<64>();
@@ -57,7 +59,7 @@ void launch_conv(const ConvOperands& operands, plan::ConvPlan plan, const Finish
         launch_prepare_compact<Arch>({work, params.native, operands.compact.output_units}, machine,
                                      context);
     }
-    if (!plan.self_prepared && !plan.compact)
+    if (!plan.self_prepared && !plan.compact && operands.packed_ahead == nullptr)
       launch_prepare<Arch, T, Form::split, transposes_weights<Arch, T, Finisher>>(work, machine,
                                                                                   context);
     launch<Arch, conv_kernel<Arch, T, Form, Finisher>>(grid, context, params);

@@ -27,6 +27,19 @@ template <class Arch, class T, class Finisher>
 inline constexpr bool transposes_weights =
     plan::has_transposed_weights(Arch::is_hopper, element_bytes<T>, Finisher::is_gradient);
 
+/// Such a finisher has kernels only for the plain routes, and the forms that `can_measure` accepts.
+template <class Finisher>
+inline constexpr bool is_measuring = requires { &Finisher::measured; };
+
+/// The widest folded tile of floats has no registers to spare.
+constexpr bool can_measure(int element_bytes, int columns, bool folded) {
+  return element_bytes == 2 || columns < 256 || !folded;
+}
+constexpr bool can_measure(const plan::ConvShape& shape, const plan::ConvPlan& plan) {
+  return shape.products == 1 && !plan.swapped &&
+         can_measure(shape.element_bytes, plan.columns, plan.folded);
+}
+
 template <class Arch, class T, class Form, class Finisher>
 inline constexpr bool can_compact =
     Arch::is_hopper && std::is_same_v<T, float> && !Form::split && !Finisher::is_gradient &&
@@ -50,6 +63,7 @@ struct ConvOperands {
   Activation pre{};
   Words* packed_weights = nullptr;
   CompactBuffers compact{};
+  const void* packed_ahead = nullptr;  // In place of `packed_weights`, with nothing to prepare.
 };
 
 struct Tile {
@@ -65,6 +79,7 @@ struct ConvWork : Preparation {
   int tiles;
   int tile_stride;         // From one of a block's tiles to the next.
   bool changes_channels;   // Between a block's tiles.
+  bool awaits_input;       // No launch before this one has waited for it.
   int stages;              // Of one tile.
   int turns_per_slice;     // Of the epilogue.
   int ring_channels;       // Of the input, that the slots hold at once.
@@ -84,13 +99,15 @@ struct ConvWork : Preparation {
 
   ConvWork(const ConvOperands& operands, const plan::ConvPlan& conv_plan, const Source& source)
       : Preparation(operands.shape, conv_plan, operands.weight, source.order, operands.norm,
-                    conv_plan.compact ? operands.compact.packed_weights : operands.packed_weights),
+                    packed_of(operands, conv_plan)),
         input(source),
         prologue{plan.compact ? operands.compact.norm : norm.table, operands.pre},
         output_units(operands.compact.output_units),
         tiles(static_cast<int>(plan.tiles)),
         tile_stride(plan.in_runs ? 1 : plan.blocks),
         changes_channels(tile_stride % plan.channel_tiles != 0),
+        awaits_input(plan.self_prepared ? norm.batch.sums == nullptr
+                                        : operands.packed_ahead != nullptr),
         stages(plan.depth_steps * shape.products * plan.step_groups),
         turns_per_slice(std::max(1, plan.turns / plan::deferred_slices(plan))),
         ring_channels(
@@ -157,12 +174,18 @@ struct ConvWork : Preparation {
     return min(plan.steps_per_stage, plan.steps - first_step);
   }
 
- private:
   static Source source_of(const ConvOperands& operands, const plan::ConvPlan& conv_plan) {
     Source source = input_source(operands.shape, operands.input, conv_plan.operand_bytes);
     if (stages_pairs(operands.shape.is_gradient, conv_plan.columns))
       source.order.pair_the_rest(source.channels);
     return source;
+  }
+
+ private:
+  static Words* packed_of(const ConvOperands& operands, const plan::ConvPlan& conv_plan) {
+    if (operands.packed_ahead != nullptr)
+      return static_cast<Words*>(const_cast<void*>(operands.packed_ahead));
+    return conv_plan.compact ? operands.compact.packed_weights : operands.packed_weights;
   }
 
   int hop_after(int step) const {

@@ -15,11 +15,11 @@ struct ForwardJob {
   Rows residual;
   Rows y;
   Prepared prepared;
-  Sums* y_sums;
+  MomentSums* y_sums;
 };
 
 /// In fp32 around the first value, which is stable however large the mean, and then in fp64.
-__device__ inline void add_to_sums(Values values, const Part& part, Sums& total) {
+__device__ inline void add_to_sums(Values values, const Part& part, MomentSums& total) {
   const float pivot = part.has(0) ? values.at[0] : 0;
   int count = lane_values;
   if (!part.is_whole()) {
@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(threads, most_sharing)
   const auto await_x = [&] {
     tiling.slots == 1 ? ptx::await_copies<0>() : ptx::await_copies<max_slots - 1>();
   };
-  Sums total{};
+  MomentSums total{};
   for_each_run(tiling, [&](const Run& run) {
     const Run reach = reach_of(tiling, run);
     const auto part_of_x = [&](int first) {
@@ -88,8 +88,8 @@ __global__ void __launch_bounds__(threads, most_sharing)
       add_to_sums(y, part, total);
     }
   });
-  shared.store_share(total, job.y_sums, [](Sums a, Sums b) {
-    return Sums{a.values + b.values, a.squares + b.squares};
+  shared.store_share(total, job.y_sums, [](MomentSums a, MomentSums b) {
+    return MomentSums{a.values + b.values, a.squares + b.squares};
   });
 }
 

@@ -81,12 +81,13 @@ struct Moments {
 
 __device__ inline Moments own_moments(const ForwardPreparation& work) {
   const int channel = min(own_channel(), static_cast<int>(work.problem.in_channels) - 1);
-  if (work.job.x_sums == nullptr) {
+  if (work.job.x_sums.data == nullptr) {
     return {work.moments[channel], work.moments[work.problem.in_channels + channel]};
   }
-  const Sums* const parts = work.job.x_sums + std::int64_t{channel} * work.job.x_parts;
-  Sums total{};
-  for_each_part<17>(parts, own_lane(), work.job.x_parts, channel_lanes, [&](Sums part) {
+  const auto [sums, count] = work.job.x_sums;
+  const MomentSums* const parts = sums + std::int64_t{channel} * count;
+  MomentSums total{};
+  for_each_part<17>(parts, own_lane(), count, channel_lanes, [&](MomentSums part) {
     total.values += part.values;
     total.squares += part.squares;
   });

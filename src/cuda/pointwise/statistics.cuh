@@ -51,6 +51,10 @@ struct PartialMoments {
       total.x += __shfl_xor_sync(all_lanes, total.x, bit);
       total.y += __shfl_xor_sync(all_lanes, total.y, bit);
     }
+    return moments_of(total);
+  }
+
+  __device__ Moments moments_of(double2 total) const {
     const auto values = static_cast<double>(max(count, std::int64_t{1}));
     const double mean = total.x / values;
     const double variance = total.y / values - mean * mean;

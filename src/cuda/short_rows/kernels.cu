@@ -166,6 +166,10 @@ std::size_t bytes_of(const Problem& problem) {
 
 }  // namespace
 
+const LinkedKernels* ShortRowKernels::linked(const Problem& problem) const {
+  return is_worth_weaving(problem) ? nullptr : inner_.linked(problem);
+}
+
 std::size_t ShortRowKernels::forward_workspace_bytes(const Problem& problem,
                                                      const Context& context) const {
   if (!weaves_forward(problem)) return inner_.forward_workspace_bytes(problem, context);

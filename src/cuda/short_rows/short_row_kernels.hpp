@@ -36,6 +36,8 @@ class ShortRowKernels final : public Kernels {
     inner_.add_statistics_gradient(problem, args, context);
   }
 
+  [[nodiscard]] const LinkedKernels* linked(const Problem& problem) const override;
+
  private:
   const Kernels& inner_;
   Backend backend_;

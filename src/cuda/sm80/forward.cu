@@ -9,8 +9,8 @@ std::size_t forward_workspace_bytes(const Problem& problem, const Context& /*con
 }
 
 void forward(const Problem& problem, const ForwardArgs& args, const Context& context,
-             bool flips_weights) {
-  cuda::forward<Arch>(problem, args, context, flips_weights);
+             const ForwardLinks& links, bool flips_weights) {
+  cuda::forward<Arch>(problem, args, context, links, flips_weights);
 }
 
 }  // namespace atrous::cuda::sm80

@@ -106,7 +106,7 @@ class NarrowKernels final : public narrow::Kernels {
   void forward(const Problem& problem, const Forward& job, const Context& context) const override {
     const ForwardWorkspace workspace(problem, context, context.workspace);
     const Tiling tiling = tiling_of(problem, Direction::forward);
-    if (job.x_sums == nullptr) {
+    if (job.x_sums.data == nullptr) {
       kernels().batch_moments(problem, job.args.x, workspace.moments, workspace.measuring);
     }
     launch<Target, prepare_forward_kernel<Target>>(

@@ -28,6 +28,7 @@ struct PackJob {
   Divisor warp_rows;
   Divisor tile_rows;  // Not counting those that folding adds.
 
+  PackJob() = default;
   PackJob(const plan::ConvShape& shape, const plan::ConvPlan& plan, Array weights,
           plan::PlaneOrder plane_order)
       : weight(weights),
