@@ -19,7 +19,8 @@ if(ATROUS_WERROR)
   add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Werror>")
 endif()
 
-add_library(atrous STATIC src/backends.cpp src/backward.cpp src/forward.cpp src/validate.cpp)
+add_library(atrous STATIC src/backends.cpp src/backward.cpp src/forward.cpp src/replays.cpp
+                          src/validate.cpp)
 add_library(atrous::atrous ALIAS atrous)
 target_compile_features(atrous PUBLIC cxx_std_20)
 target_include_directories(atrous PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE src)

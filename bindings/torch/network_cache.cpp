@@ -133,6 +133,16 @@ class TableReader {
   std::span<const double> rest_;
 };
 
+template <class AnyNetwork, class... Args>
+auto schedule_if_fitting(const AnyNetwork& network, const Args&... args)
+    -> std::optional<Scheduled<decltype(network.schedule(args...))>> {
+  try {
+    return {{network.schedule(args...), std::make_shared<Replays>()}};
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}
+
 }  // namespace
 
 KnownNetwork& KnownNetwork::find(const Tensor& table) {
@@ -193,32 +203,21 @@ Request Request::of(const NetworkShape& shape, Place place, const Context& conte
           plan::steered({}).multiprocessors};
 }
 
-std::optional<TrainingSchedule> KnownNetwork::schedule(const NetworkShape& shape,
-                                                       const TrainingGoals& goals, Place place,
-                                                       const Context& context) {
-  if (!training_) training_.emplace(graph_);
-  const auto work_out = [&, &network = *training_]() -> std::optional<TrainingSchedule> {
-    try {
-      return network.schedule(shape, goals, context);
-    } catch (const Error&) {
-      return std::nullopt;
-    }
-  };
-  return training_schedules_.answer({Request::of(shape, place, context), goals}, work_out);
+std::optional<Scheduled<Schedule>> KnownNetwork::schedule(const NetworkShape& shape, Place place,
+                                                          const Context& context) {
+  const Network& network = network_ ? *network_ : network_.emplace(graph_);
+  return schedules_.answer(Request::of(shape, place, context),
+                           [&] { return schedule_if_fitting(network, shape, context); });
 }
 
-const std::optional<Schedule>& KnownNetwork::schedule(const NetworkShape& shape, Place place,
-                                                      const Context& context) {
-  Request request = Request::of(shape, place, context);
-  if (request == last_request_) return last_schedule_;
-  if (!network_) network_.emplace(graph_);
-  try {
-    last_schedule_ = network_->schedule(shape, context);
-  } catch (const Error&) {
-    last_schedule_.reset();
-  }
-  last_request_ = std::move(request);
-  return last_schedule_;
+std::optional<Scheduled<TrainingSchedule>> KnownNetwork::schedule(const NetworkShape& shape,
+                                                                  const TrainingGoals& goals,
+                                                                  Place place,
+                                                                  const Context& context) {
+  const TrainingNetwork& network = training_ ? *training_ : training_.emplace(graph_);
+  return training_schedules_.answer({Request::of(shape, place, context), goals}, [&] {
+    return schedule_if_fitting(network, shape, goals, context);
+  });
 }
 
 }  // namespace atrous::binding

@@ -2,12 +2,14 @@
 #pragma once
 
 #include <cstddef>
+#include <memory>
 #include <optional>
 #include <vector>
 
 #include "atrous/training.hpp"
 #include "graph/nodes.hpp"
 #include "plan/recent.hpp"
+#include "replays.hpp"
 #include "tensors.hpp"
 
 namespace atrous::binding {
@@ -22,6 +24,21 @@ struct Request {
 
   static Request of(const NetworkShape& shape, Place place, const Context& context);
   bool operator==(const Request&) const = default;
+};
+
+/// A schedule, and the calls that it has run.
+template <class AnySchedule>
+struct Scheduled {
+  AnySchedule schedule;
+  std::shared_ptr<Replays> replays;
+
+  /// `launch_all` must depend on nothing but the context and these arguments.
+  template <class... Args>
+  void run(const Context& context, const std::function<void()>& launch_all,
+           const Args&... args) const {
+    if (!Replays::suit(context)) return launch_all();
+    replays->run(CallKey(args..., context), context, launch_all);
+  }
 };
 
 class KnownNetwork {
@@ -45,12 +62,13 @@ class KnownNetwork {
   [[nodiscard]] std::size_t parameter_count() const { return parameter_count_; }
 
   /// Empty if the lengths do not fit the graph.
-  const std::optional<Schedule>& schedule(const NetworkShape& shape, Place place,
-                                          const Context& context);
+  std::optional<Scheduled<Schedule>> schedule(const NetworkShape& shape, Place place,
+                                              const Context& context);
 
   /// Likewise.
-  std::optional<TrainingSchedule> schedule(const NetworkShape& shape, const TrainingGoals& goals,
-                                           Place place, const Context& context);
+  std::optional<Scheduled<TrainingSchedule>> schedule(const NetworkShape& shape,
+                                                      const TrainingGoals& goals, Place place,
+                                                      const Context& context);
 
  private:
   std::vector<double> table_;
@@ -60,9 +78,8 @@ class KnownNetwork {
   Graph graph_;
   std::optional<Network> network_;  // Made for inference, which a graph may never see.
   std::optional<TrainingNetwork> training_;
-  std::optional<Request> last_request_;
-  std::optional<Schedule> last_schedule_;
-  plan::Recent<std::pair<Request, TrainingGoals>, std::optional<TrainingSchedule>, 4>
+  plan::Recent<Request, std::optional<Scheduled<Schedule>>, 4> schedules_;
+  plan::Recent<std::pair<Request, TrainingGoals>, std::optional<Scheduled<TrainingSchedule>>, 4>
       training_schedules_;
 };
 

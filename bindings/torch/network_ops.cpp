@@ -18,8 +18,9 @@ Tensors run_network(const Tensor& graph, const Tensors& inputs, const Tensors& p
   if (!shape) return {};
   const Place place = Place::of(inputs.front());
   Call call(place, flags);
-  const std::optional<Schedule> schedule = network.schedule(*shape, place, call.context());
-  if (!schedule) return {};
+  const auto scheduled = network.schedule(*shape, place, call.context());
+  if (!scheduled) return {};
+  const Schedule& schedule = scheduled->schedule;
 
   Views views(place);
   const std::vector<LayerWeights> weights =
@@ -27,9 +28,10 @@ Tensors run_network(const Tensor& graph, const Tensors& inputs, const Tensors& p
   const std::vector<Signal> input_signals = signals_of(inputs, views, shape->type);
   Tensors outputs;
   const std::vector<MutableSignal> output_signals =
-      allocate_outputs(schedule->output_shapes(), shape->batch, shape->type, place, outputs);
-  schedule->run({.inputs = input_signals, .weights = weights, .outputs = output_signals},
-                call.launch_context(schedule->workspace_bytes()));
+      allocate_outputs(schedule.output_shapes(), shape->batch, shape->type, place, outputs);
+  const NetworkArgs args{.inputs = input_signals, .weights = weights, .outputs = output_signals};
+  const Context& context = call.launch_context(schedule.workspace_bytes());
+  scheduled->run(context, [&] { schedule.run(args, context); }, args);
   return outputs;
 }
 
@@ -42,10 +44,10 @@ std::vector<std::int64_t> list_stages(const Tensor& graph, const Tensors& inputs
   if (!shape) return {};
   const Place place = Place::of(inputs.front());
   const Call call(place, flags);
-  const std::optional<Schedule> schedule = network.schedule(*shape, place, call.context());
-  if (!schedule) return {};
+  const auto scheduled = network.schedule(*shape, place, call.context());
+  if (!scheduled) return {};
 
-  const std::vector<Schedule::Stage> stages = schedule->stages();
+  const std::vector<Schedule::Stage> stages = scheduled->schedule.stages();
   std::vector<std::int64_t> list{std::ssize(stages)};
   for (const auto& [layers, is_chain] : stages) {
     list.insert(list.end(), {is_chain, std::ssize(layers)});

@@ -30,8 +30,8 @@ class TrainingCall {
     if (!shape) return;
     weights = weights_of(network, parameters, views, shape->type, flags);
     check_count("goals", goals.size(), inputs.size() + parameters.size());
-    schedule = network.schedule(*shape, read_goals(inputs, goals, flags, references), place,
-                                call.context());
+    scheduled = network.schedule(*shape, read_goals(inputs, goals, flags, references), place,
+                                 call.context());
   }
 
   static void check_count(const char* name, std::size_t given, std::size_t wanted) {
@@ -53,7 +53,8 @@ class TrainingCall {
   Call call;
   Views views;
   std::vector<LayerWeights> weights;
-  std::optional<TrainingSchedule> schedule;  ///< Empty if the inputs do not fit the graph.
+  std::optional<Scheduled<TrainingSchedule>>
+      scheduled;  ///< Empty if the inputs do not fit the graph.
 
  private:
   [[nodiscard]] TrainingGoals read_goals(const Tensors& inputs, const Wanted& wanted, Flags flags,
@@ -107,9 +108,9 @@ std::vector<std::int64_t> list_kept(const Tensor& graph, const Tensors& inputs,
                                     std::int64_t flags, std::int64_t references) {
   const TrainingCall training(graph, inputs, parameters, goals, {flags}, references);
   std::vector<std::int64_t> kept;
-  if (!training.schedule) return kept;
+  if (!training.scheduled) return kept;
   for (std::size_t i = 0; i < training.network.graph().outputs.size(); ++i) {
-    kept.push_back(training.schedule->keeps_output(i));
+    kept.push_back(training.scheduled->schedule.keeps_output(i));
   }
   return kept;
 }
@@ -120,8 +121,9 @@ Tensors train_forward(const Tensor& graph, const Tensors& inputs, const Tensors&
                       const Tensors& buffers, const std::vector<double>& norm_settings,
                       const std::vector<std::int64_t>& draw_fields) {
   TrainingCall training(graph, inputs, parameters, goals, {flags}, references);
-  if (!training.schedule) return {};
-  const TrainingSchedule& schedule = *training.schedule;
+  if (!training.scheduled) return {};
+  const Scheduled<TrainingSchedule>& scheduled = *training.scheduled;
+  const TrainingSchedule& schedule = scheduled.schedule;
   const DataType type = training.type();
   const std::vector<NormUpdate> updates = read_updates(training, buffers, norm_settings);
   const std::vector<MaskDraw> draws = draws_of(draw_fields);
@@ -142,8 +144,9 @@ Tensors train_forward(const Tensor& graph, const Tensors& inputs, const Tensors&
   }
   const TrainingArgs args{{input_signals, training.weights, outputs}, saved, updates, draws};
   Call& call = training.call;
-  schedule.forward(args,
-                   call.launch_context(schedule.forward_workspace_bytes(args, call.context())));
+  const Context& context =
+      call.launch_context(schedule.forward_workspace_bytes(args, call.context()));
+  scheduled.run(context, [&] { schedule.forward(args, context); }, args);
   training.views.write_back();
   return results;
 }
@@ -190,8 +193,9 @@ Tensors train_backward(const Tensor& graph, const Tensors& inputs, const Tensors
                        const Tensors& saved, const Tensors& dys, const Wanted& has_dy,
                        bool uses_up_saved, const Wanted& wanted) {
   TrainingCall training(graph, inputs, parameters, goals, {flags}, references);
-  if (!training.schedule) refuse("an input has changed its shape since the forward pass");
-  const TrainingSchedule& schedule = *training.schedule;
+  if (!training.scheduled) refuse("an input has changed its shape since the forward pass");
+  const Scheduled<TrainingSchedule>& scheduled = *training.scheduled;
+  const TrainingSchedule& schedule = scheduled.schedule;
   const DataType type = training.type();
   Views& views = training.views;
 
@@ -229,9 +233,9 @@ Tensors train_backward(const Tensor& graph, const Tensors& inputs, const Tensors
   const TrainingArgs args{{input_signals, training.weights, outputs}, blocks};
   const GradientArgs gradients{output_gradients, targets.inputs, targets.weights, uses_up_saved};
   Call& call = training.call;
-  schedule.backward(
-      args, gradients,
-      call.launch_context(schedule.backward_workspace_bytes(args, gradients, call.context())));
+  const Context& context =
+      call.launch_context(schedule.backward_workspace_bytes(args, gradients, call.context()));
+  scheduled.run(context, [&] { schedule.backward(args, gradients, context); }, args, gradients);
   return std::move(targets.tensors);
 }
 

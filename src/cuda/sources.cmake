@@ -20,7 +20,7 @@ set(ATROUS_MMA_CODE "${default_code}" CACHE STRING
     "Machine code and PTX to embed for the mma.sync back end")
 find_package(CUDAToolkit REQUIRED)
 
-target_sources(atrous PRIVATE src/cuda/find_kernels.cpp)
+target_sources(atrous PRIVATE src/cuda/find_kernels.cpp src/cuda/launch_graph.cpp)
 target_link_libraries(atrous PRIVATE CUDA::cudart_static)
 # The Makefile generator asks for this of any target that holds CUDA objects.
 set_target_properties(atrous PROPERTIES CUDA_ARCHITECTURES OFF)

@@ -77,7 +77,7 @@ Plan choose(Planned kernel, const Request& request) {
   };
   if (!is_steered) {
     // Choosing can take longer than launching, and a call asks again after sizing its workspace.
-    thread_local Recent<Request, Plan> recent;
+    thread_local Recent<Request, Plan, 256> recent;
     return recent.answer(request, choose_freely);
   }
   const std::scoped_lock lock(steering_mutex);
@@ -126,6 +126,8 @@ void stop_steering() {
   is_steered = false;
   steered_multiprocessors = 0;
 }
+
+bool is_steering() { return is_steered; }
 
 Decision last_decision(Planned kernel) {
   const std::scoped_lock lock(steering_mutex);

@@ -24,6 +24,7 @@ struct Steering {
 /// Throws for a word that no description could have.
 void steer(const Steering& steering);
 void stop_steering();
+bool is_steering();
 
 struct Decision {
   Request request;

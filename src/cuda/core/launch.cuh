@@ -8,8 +8,10 @@
 #include <cstdint>
 #include <limits>
 #include <string>
+#include <type_traits>
 
 #include "atrous/context.hpp"
+#include "cuda/core/recording.hpp"
 #include "plan/steering.hpp"
 
 namespace atrous::cuda {
@@ -53,6 +55,7 @@ struct Grid {
 /// template argument even if they do not use it, as each back end compiles its own.
 template <class Arch, auto Kernel, class Params>
 void launch(const Grid& grid, const Context& context, const Params& params) {
+  static_assert(std::is_same_v<decltype(Kernel), void (*)(Params)>, "a recording converts nothing");
   if (grid.blocks == 0) return;
   if (grid.blocks > std::numeric_limits<int>::max()) throw Error("the tensor is too large");
   if (grid.shared_bytes > 0) {
@@ -77,7 +80,15 @@ void launch(const Grid& grid, const Context& context, const Params& params) {
                                   .stream = static_cast<cudaStream_t>(context.stream),
                                   .attrs = &overlap,
                                   .numAttrs = Arch::is_hopper ? 1 : 0};
-  check(cudaLaunchKernelEx(&config, Kernel, params));
+  if (Recording::current == nullptr) return check(cudaLaunchKernelEx(&config, Kernel, params));
+  void* arguments[]{const_cast<Params*>(&params)};
+  Recording::current->add({.func = reinterpret_cast<void*>(Kernel),
+                           .gridDim = config.gridDim,
+                           .blockDim = config.blockDim,
+                           .sharedMemBytes = static_cast<unsigned>(grid.shared_bytes),
+                           .kernelParams = arguments,
+                           .extra = nullptr},
+                          Arch::is_hopper);
 }
 
 }  // namespace atrous::cuda

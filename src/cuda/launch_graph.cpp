@@ -1,0 +1,78 @@
+#include "cuda/launch_graph.hpp"
+
+#include <memory>
+#include <type_traits>
+
+#include "cuda/core/launch.cuh"
+
+namespace atrous::cuda {
+namespace {
+
+class GraphBuilder final : public Recording {
+ public:
+  GraphBuilder() {
+    check(cudaGraphCreate(&graph_, 0));
+    current = this;
+  }
+  ~GraphBuilder() {
+    current = nullptr;
+    cudaGraphDestroy(graph_);
+  }
+  GraphBuilder(const GraphBuilder&) = delete;
+  GraphBuilder& operator=(const GraphBuilder&) = delete;
+
+  void add(const cudaKernelNodeParams& kernel, bool overlaps) override {
+    cudaGraphNode_t node = nullptr;
+    if (status_ == cudaSuccess)
+      status_ = cudaGraphAddKernelNode(&node, graph_, nullptr, 0, &kernel);
+    if (status_ == cudaSuccess && last_ != nullptr) status_ = link(last_, node, overlaps);
+    last_ = node;
+    ++count_;
+  }
+
+  GraphLaunch finish(int least) {
+    cudaGraphExec_t made = nullptr;
+    if (status_ == cudaSuccess && count_ >= least) status_ = cudaGraphInstantiate(&made, graph_, 0);
+    if (status_ != cudaSuccess) cudaGetLastError();
+    if (status_ != cudaSuccess || made == nullptr) return {};
+    return [graph = std::shared_ptr<std::remove_pointer_t<cudaGraphExec_t>>(
+                made, cudaGraphExecDestroy)](const Context& context) {
+      check(cudaGraphLaunch(graph.get(), static_cast<cudaStream_t>(context.stream)));
+    };
+  }
+
+ private:
+  cudaError_t link(cudaGraphNode_t from, cudaGraphNode_t to, bool overlaps) {
+    cudaGraphEdgeData edge{};
+    if (overlaps) {
+      edge.type = cudaGraphDependencyTypeProgrammatic;
+      edge.from_port = cudaGraphKernelNodePortProgrammatic;
+    }
+#if CUDART_VERSION >= 13000
+    return cudaGraphAddDependencies(graph_, &from, &to, &edge, 1);
+#else
+    return cudaGraphAddDependencies_v2(graph_, &from, &to, &edge, 1);
+#endif
+  }
+
+  cudaGraph_t graph_ = nullptr;
+  cudaGraphNode_t last_ = nullptr;
+  cudaError_t status_ = cudaSuccess;
+  int count_ = 0;
+};
+
+}  // namespace
+
+GraphLaunch record_launches(const std::function<void()>& launch_all, int least) {
+  GraphBuilder builder;
+  launch_all();
+  return builder.finish(least);
+}
+
+bool is_capturing(const Context& context) {
+  cudaStreamCaptureStatus status{};
+  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(context.stream), &status));
+  return status != cudaStreamCaptureStatusNone;
+}
+
+}  // namespace atrous::cuda
