@@ -8,6 +8,20 @@
 namespace atrous::cuda {
 namespace {
 
+/// Makes a call that would otherwise spoil any capture under way, though it touches none.
+template <class Call>
+cudaError_t beside_captures(Call call) {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  const cudaError_t status = call();
+  cudaThreadExchangeStreamCaptureMode(&mode);
+  return status;
+}
+
+void destroy(cudaGraphExec_t graph) {
+  beside_captures([&] { return cudaGraphExecDestroy(graph); });
+}
+
 class GraphBuilder final : public Recording {
  public:
   GraphBuilder() {
@@ -16,7 +30,7 @@ class GraphBuilder final : public Recording {
   }
   ~GraphBuilder() {
     current = nullptr;
-    cudaGraphDestroy(graph_);
+    beside_captures([&] { return cudaGraphDestroy(graph_); });
   }
   GraphBuilder(const GraphBuilder&) = delete;
   GraphBuilder& operator=(const GraphBuilder&) = delete;
@@ -32,11 +46,13 @@ class GraphBuilder final : public Recording {
 
   GraphLaunch finish(int least) {
     cudaGraphExec_t made = nullptr;
-    if (status_ == cudaSuccess && count_ >= least) status_ = cudaGraphInstantiate(&made, graph_, 0);
+    if (status_ == cudaSuccess && count_ >= least) {
+      status_ = beside_captures([&] { return cudaGraphInstantiate(&made, graph_, 0); });
+    }
     if (status_ != cudaSuccess) cudaGetLastError();
     if (status_ != cudaSuccess || made == nullptr) return {};
-    return [graph = std::shared_ptr<std::remove_pointer_t<cudaGraphExec_t>>(
-                made, cudaGraphExecDestroy)](const Context& context) {
+    return [graph = std::shared_ptr<std::remove_pointer_t<cudaGraphExec_t>>(made, destroy)](
+               const Context& context) {
       check(cudaGraphLaunch(graph.get(), static_cast<cudaStream_t>(context.stream)));
     };
   }

@@ -30,8 +30,9 @@ Frozen::Frozen(Model host_model, const Context& context, Allocator allocator,
   }
   of_nodes_ = model.sets_in(weights, program->parameters.size());
   plain_ = derive(*program, context);
-  if (program->wide && (device_ != Device::cpu || stand_ins_))
-    wide_ = derive(*program->wide, context);
+  if (device_ == Device::cpu && !stand_ins_) return;
+  if (program->wide) wide_ = derive(*program->wide, context);
+  if (program->chained) chained_ = derive(*program->chained, context);
 }
 
 Frozen::Derived Frozen::derive(const graph::Program& layers, const Context& context) const {
@@ -40,6 +41,11 @@ Frozen::Derived Frozen::derive(const graph::Program& layers, const Context& cont
   if (!weights.derivations.empty())
     pass_kernels(selected_backend(context)).derive(weights.derivations, context);
   return {std::move(memory), std::move(weights.of_layers)};
+}
+
+const Frozen::Derived& Frozen::derived_for(const graph::Plan& plan) const {
+  if (plan.program == program->chained) return chained_;
+  return plan.program == program->wide ? wide_ : plain_;
 }
 
 const EngineKernels& Frozen::kernels(const Context& context) const {
@@ -104,7 +110,7 @@ std::shared_ptr<std::byte> Frozen::packed_for(const graph::Plan& plan,
   const std::optional<std::uint64_t> queue = kernels(context).queue_of(context);
   if (!queue) return pack();
 
-  PackingKey key{*queue, {}, {}};
+  PackingKey key{*queue, &derived_for(plan), {}, {}};
   key.layers.reserve(plan.program->layers.size());
   for (const graph::Launch& launch : plan.launches) {
     for (int i = 0; launch.chain && i < launch.count; ++i) {
@@ -124,8 +130,7 @@ graph::Runner Frozen::runner(const graph::Plan& plan, std::span<const Signal> x,
                                                  const Context& own) {
     return small.run_small_layer(problem, args, own);
   };
-  const Derived& derived = plan.program == program->wide ? wide_ : plain_;
-  return {plan, {x, of_nodes_, y}, derived.of_layers, memory, context, route};
+  return {plan, {x, of_nodes_, y}, derived_for(plan).of_layers, memory, context, route};
 }
 
 }  // namespace atrous::engine

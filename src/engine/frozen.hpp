@@ -62,22 +62,23 @@ class Frozen {
 
     bool operator==(const PlanKey&) const = default;
   };
+  /// The weights of a program's layers.
+  struct Derived {
+    std::shared_ptr<std::byte> memory;
+    std::vector<LayerWeights> of_layers;
+  };
   /// Another queue's work might start before the packing ends, so each packs for itself.
   struct PackingKey {
     std::uint64_t queue;
+    const Derived* weights;
     std::vector<std::pair<int, chain::WeightLayout>> layers;
     std::vector<int> tile_columns;  ///< Of the wide kernel's jobs.
 
     bool operator==(const PackingKey&) const = default;
   };
 
-  /// The weights of a program's layers.
-  struct Derived {
-    std::shared_ptr<std::byte> memory;
-    std::vector<LayerWeights> of_layers;
-  };
-
   [[nodiscard]] Derived derive(const graph::Program& layers, const Context& context) const;
+  [[nodiscard]] const Derived& derived_for(const graph::Plan& plan) const;
 
   Device device_;
   Allocator allocator_;
@@ -86,6 +87,7 @@ class Frozen {
   std::vector<LayerWeights> of_nodes_;
   Derived plain_;
   Derived wide_;
+  Derived chained_;
   mutable Remembered<PlanKey, const graph::Plan, 8> plans_;
   mutable Remembered<PackingKey, std::byte, 8> packings_;
 };

@@ -23,6 +23,8 @@ constexpr float exact_layer_factor = 6;
 constexpr float products_per_cycle = 2048;  // In 16 bits.
 constexpr float narrow_layer_position = 5;  // With 32 output channels or fewer.
 
+constexpr float wide_friction = 0.6F;
+
 constexpr float chain_margin = 1.05F;  // Chains must never be slower than single layers.
 constexpr float chain_launch = 1700;
 constexpr float tail_share = 0.23F;     // Of a tile, that the next launch does not overlap.
@@ -32,7 +34,7 @@ constexpr float least_instruction = 39;
 constexpr float step_latency = 1460;
 constexpr float step_per_column = 3.9F;
 constexpr float gates_per_column = 4;
-constexpr float pointwise_per_column = 6;
+constexpr float pointwise_per_column = 12;  // Bound by issuing, so two blocks do not overlap.
 constexpr float head_latency = 3900;
 constexpr float transfer_latency = 2300;
 constexpr float transfer_per_column = 2.8F;
@@ -60,7 +62,34 @@ float CostModel::share_of(int tensor) const {
          multiprocessors_;
 }
 
+/// The operations of a wide launch move only what other launches make or read.
+float CostModel::of_pass(const Operation& operation) const {
+  const Operation* const all = program_.operations.data();
+  const Operation* first = &operation;
+  const Operation* end = first + 1;
+  while (first->joins_previous) --first;
+  while (end != all + program_.operations.size() && end->joins_previous) ++end;
+  float values =
+      all + program_.last_readers[operation.result] >= end ? share_of(operation.result) : 0;
+  operation.for_each_operand([&](View view) {
+    if (std::ranges::count(first, end, view.tensor, &Operation::result) > 0) return;
+    values += share_of(view.tensor) * real(view.channels) / real(program_.channels[view.tensor]);
+  });
+  const float memory = values * element_bytes_ / memory_rate_;
+  if (operation.joins_previous) return memory;
+  const auto* const wide = operation.ending<Pass::Wide>();
+  if (wide == nullptr) return layer_launch + memory;
+  const Layer& layer = wide->layer;
+  const int64_t phases = layer.form == Layer::Form::transposed ? layer.stride : 1;
+  const float products =
+      share_of(operation.result) / real(layer.out_channels * phases) *
+      real(round_up(layer.out_channels, 32) * layer.in_channels * layer.kernel_size);
+  const float rate = products_per_cycle * 2 / element_bytes_;
+  return layer_launch + overlapped(memory, products / rate, wide_friction);
+}
+
 float CostModel::alone(const Operation& operation) const {
+  if (!operation.layer) return of_pass(operation);
   if (program_.gate_count(operation) > 0 || operation.chained.count() > 0) return never;
   const float length = std::max(real(ranges_.needed(operation.result).size()), shortest_layer_tile);
   const float positions = batch_ * length / multiprocessors_;
@@ -68,7 +97,6 @@ float CostModel::alone(const Operation& operation) const {
   const int64_t rows = program_.channels[operation.x.tensor] +
                        (loads_addend ? 2 : 1) * program_.channels[operation.result];
   const float memory = positions * real(rows) * element_bytes_ / memory_rate_;
-  if (!operation.layer) return layer_launch + memory;
 
   const Layer& layer = program_.layer_of(operation);
   const auto weights =
@@ -130,11 +158,12 @@ ChainCost CostModel::of_tiles(const ChainOption& option, float cells, float per_
   const float other = real(option.count) * (step_latency + step_per_column * columns) +
                       real(option.heads) * head_latency +
                       real(option.gates) * gates_per_column * columns +
-                      real(option.pointwise) * pointwise_per_column * columns +
                       real(transfers) * (transfer_latency + transfer_per_column * columns);
-  const float single = matrix + other;
+  const float pointwise = real(option.pointwise) * pointwise_per_column * columns;
+  const float single = matrix + other + pointwise;
   const float pair =
-      std::max(2 * matrix / matrix_share, single + pair_friction * std::min(matrix, other));
+      2 * pointwise +
+      std::max(2 * matrix / matrix_share, matrix + other + pair_friction * std::min(matrix, other));
 
   const float blocks = per_class * batch_ * real(option.stride) / multiprocessors_;
   const ChainTiling tiling{.stride = option.stride,

@@ -30,6 +30,7 @@ class CostModel {
   [[nodiscard]] ChainCost chained(const ChainOption& option) const;
 
  private:
+  [[nodiscard]] float of_pass(const Operation& operation) const;
   [[nodiscard]] float share_of(int tensor) const;
   [[nodiscard]] ChainCost of_tiles(const ChainOption& option, float cells, float per_class) const;
 

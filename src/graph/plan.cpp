@@ -57,15 +57,20 @@ std::shared_ptr<const Program> choose_program(std::shared_ptr<const Program> pro
                                               const NetworkShape& shape, const Context& context,
                                               const NetworkKernels& kernels) {
   program = fit_to_lengths(std::move(program), shape.lengths);
-  const std::shared_ptr<const Program>& wide = program->wide;
-  if (!wide || kernels.wide(context) == nullptr || !may_round(shape) ||
-      !fits_wide_kernel(*program, shape)) {
+  if ((!program->wide && !program->chained) || kernels.wide(context) == nullptr ||
+      !may_round(shape) || !fits_wide_kernel(*program, shape)) {
     return program;
   }
-  const bool lacks_chains =
-      wide->has_chained_steps && (kernels.chains(context) == nullptr ||
-                                  !fits_chains(*wide, Ranges(*wide, shape.lengths), shape));
-  return lacks_chains ? program : wide;
+  const std::shared_ptr<const Program>& usual = program->wide ? program->wide : program;
+  const ChainKernels* const chains = kernels.chains(context);
+  if (!program->chained || chains == nullptr) return usual;
+  const auto cycles_of = [&](const Program& candidate) {
+    const Ranges ranges(candidate, shape.lengths);
+    if (!fits_chains(candidate, ranges, shape)) return never;
+    return cut(candidate, ranges, shape, chains->machine(context)).cycles;
+  };
+  const bool has_samples = shape.batch > 0;
+  return has_samples && cycles_of(*program->chained) < cycles_of(*usual) ? program->chained : usual;
 }
 
 void list_launches(Plan& plan, const Context& context) {

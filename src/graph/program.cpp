@@ -20,6 +20,7 @@ Program::Program(const Graph& graph, std::span<const int64_t> node_lengths, Posi
 std::shared_ptr<const Program> compile(const Graph& graph, std::span<const int64_t> node_lengths) {
   auto program = std::make_shared<Program>(graph, node_lengths);
   program->wide = make_wide_program(graph, node_lengths);
+  program->chained = make_chained_program(graph, node_lengths);
   return program;
 }
 

@@ -78,17 +78,17 @@ struct Program {
   std::vector<Operation> operations;
   std::vector<View> outputs;
   std::vector<ChainOption> chain_options;
-  bool has_chained_steps = false;  ///< Only a wide program can.
 
   // Only for a part of a training pass:
   chain::Gating gating = chain::Gating::none;
   std::vector<LayerGates> gates;  ///< Of each layer. One that has any runs only in a chain.
 
-  std::shared_ptr<const Program>
-      wide;  ///< For the calls that can use the wide kernel. May be null.
+  // For the calls that can use the wide kernel. Each may be null. See wide_program.hpp.
+  std::shared_ptr<const Program> wide;
+  std::shared_ptr<const Program> chained;
 };
 
-/// A program for inference, with its wide one.
+/// A program for inference, with those for Hopper.
 std::shared_ptr<const Program> compile(const Graph& graph,
                                        std::span<const int64_t> node_lengths = {});
 

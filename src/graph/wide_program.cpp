@@ -259,8 +259,6 @@ Program build(const Graph& graph, std::span<const int64_t> node_lengths, std::ve
   block_residuals(program);
   program.last_readers = find_last_readers(program);
   program.chain_options = list_chain_options(program);
-  program.has_chained_steps = std::ranges::any_of(
-      program.operations, [](const Operation& operation) { return operation.chained.count() > 0; });
   return program;
 }
 
@@ -280,30 +278,6 @@ std::vector<bool> find_chained(const Program& program, std::size_t layers) {
     if (option.count == 1) is_chained[conv_of(option.first)] = has_company[conv_of(option.first)];
   }
   return is_chained;
-}
-
-/// Lets all narrow layers take the steps around them, and then ever fewer, until all those can be
-/// chained. Empty if none is left that takes any.
-std::optional<Program> build_with_chained_steps(const Graph& graph,
-                                                std::span<const int64_t> node_lengths,
-                                                const std::vector<bool>& is_wide) {
-  std::vector<bool> is_chained;
-  for (const Graph::Node& node : graph.nodes) {
-    if (const auto* const conv = std::get_if<Graph::Conv>(&node)) {
-      const Layer& layer = conv->layer;
-      is_chained.push_back(is_narrow(layer) && layer.form == Layer::Form::dense &&
-                           layer.stride == 1);
-    }
-  }
-  while (std::ranges::count(is_chained, true) > 1) {
-    Program program = build(graph, node_lengths, is_wide, is_chained);
-    if (!program.has_chained_steps) break;
-    std::vector<bool> rest = find_chained(program, is_chained.size());
-    for (std::size_t i = 0; i < rest.size(); ++i) rest[i] = rest[i] && is_chained[i];
-    if (rest == is_chained) return program;
-    is_chained = std::move(rest);
-  }
-  return std::nullopt;
 }
 
 }  // namespace
@@ -329,11 +303,32 @@ std::vector<int> find_recalls(std::span<const Operation> launch) {
 std::shared_ptr<const Program> make_wide_program(const Graph& graph,
                                                  std::span<const int64_t> node_lengths) {
   const std::vector<bool> is_wide = choose_wide_layers(graph);
-  if (auto program = build_with_chained_steps(graph, node_lengths, is_wide)) {
-    return std::make_shared<Program>(*std::move(program));
-  }
   if (std::ranges::count(is_wide, true) == 0) return nullptr;
   return std::make_shared<Program>(build(graph, node_lengths, is_wide, {}));
+}
+
+/// Starts with all narrow layers, and leaves out ever more, until the rest can be chained.
+std::shared_ptr<const Program> make_chained_program(const Graph& graph,
+                                                    std::span<const int64_t> node_lengths) {
+  const std::vector<bool> is_wide = choose_wide_layers(graph);
+  std::vector<bool> is_chained;
+  for (const Graph::Node& node : graph.nodes) {
+    if (const auto* const conv = std::get_if<Graph::Conv>(&node)) {
+      const Layer& layer = conv->layer;
+      is_chained.push_back(is_narrow(layer) && layer.form == Layer::Form::dense &&
+                           layer.stride == 1);
+    }
+  }
+  const auto has_steps = [](const Operation& operation) { return operation.chained.count() > 0; };
+  while (std::ranges::count(is_chained, true) > 1) {
+    Program program = build(graph, node_lengths, is_wide, is_chained);
+    if (std::ranges::none_of(program.operations, has_steps)) break;
+    std::vector<bool> rest = find_chained(program, is_chained.size());
+    for (std::size_t i = 0; i < rest.size(); ++i) rest[i] = rest[i] && is_chained[i];
+    if (rest == is_chained) return std::make_shared<Program>(std::move(program));
+    is_chained = std::move(rest);
+  }
+  return nullptr;
 }
 
 bool fits_wide_kernel(const Program& program, const NetworkShape& shape) {

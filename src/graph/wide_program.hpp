@@ -1,5 +1,4 @@
-// A graph's second program, for Hopper: the wide kernel runs the layers that suit it, and chains
-// take the steps around their layers.
+// A graph's programs for Hopper, in which the wide kernel runs the layers that suit it.
 #pragma once
 
 #include <memory>
@@ -9,9 +8,14 @@
 
 namespace atrous::graph {
 
-/// Of a checked graph. Null if it would be no different.
+/// Of a checked graph. Null if no layer suits the kernel.
 std::shared_ptr<const Program> make_wide_program(const Graph& graph,
                                                  std::span<const int64_t> node_lengths);
+
+/// The same, but narrow layers that can be chained with a neighbour take the steps around them.
+/// Null if none takes any.
+std::shared_ptr<const Program> make_chained_program(const Graph& graph,
+                                                    std::span<const int64_t> node_lengths);
 
 /// Whether the kernel's 32-bit positions and tiles are enough for a call.
 bool fits_wide_kernel(const Program& program, const NetworkShape& shape);

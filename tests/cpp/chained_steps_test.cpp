@@ -45,7 +45,7 @@ TEST(ChainedSteps, RandomGraphsMatchTheOracle) {
     const auto [graph, lengths] =
         random_graph(random, {is_large ? 70 : 6, is_large ? 250 : 1200, true, true});
     const auto program = graph::compile(graph);
-    if (!program->wide || !program->wide->has_chained_steps) continue;
+    if (!program->chained) continue;
     const ChainEmulator chains({random.pick({1, 7, 132}), random.pick({0.01F, 12.5F})});
     const WideEmulator hopper(132, &chains);
     const DataType type = random.pick({DataType::f32, DataType::f32, DataType::f16});
@@ -117,12 +117,31 @@ TEST(ChainedSteps, CallsWithoutChainsRunThemAsPasses) {
   const auto program = graph::compile(net.graph);
   const ChainEmulator chains({.multiprocessors = 132});
   const auto is_chained = [&](const NetworkShape& shape, const NetworkKernels& kernels) {
-    return graph::Plan(program, shape, {}, kernels).program->has_chained_steps;
+    return graph::Plan(program, shape, {}, kernels).program == program->chained;
   };
   EXPECT_TRUE(is_chained({2, {50}}, WideEmulator(132, &chains)));
   EXPECT_FALSE(is_chained({2, {50}}, WideEmulator(132)));
   EXPECT_FALSE(is_chained({2, {50}, DataType::f32, false}, WideEmulator(132, &chains)));
   EXPECT_FALSE(is_chained({1, {1 << 28}}, WideEmulator(132, &chains)));
+}
+
+TEST(ChainedSteps, LongKernelsIn16BitsTakeTheWideKernel) {
+  const auto is_chained = [](int64_t taps, DataType type) {
+    Builder net;
+    int x = net.input(64);
+    for (int i = 0; i < 6; ++i) {
+      const Graph::Conv conv{{64, 64, taps, 1, taps / 2, taps / 2}, net.activate(x, Kind::gelu)};
+      x = net.graph.add(Graph::Sum{x, net.graph.add(conv)});
+    }
+    net.graph.outputs = {x};
+    const auto program = graph::compile(net.graph);
+    const ChainEmulator chains({.multiprocessors = 132});
+    const WideEmulator hopper(132, &chains);
+    return graph::Plan(program, {32, {8192}, type}, {}, hopper).program == program->chained;
+  };
+  EXPECT_TRUE(is_chained(3, DataType::f16));
+  EXPECT_TRUE(is_chained(41, DataType::f32));
+  EXPECT_FALSE(is_chained(41, DataType::f16));
 }
 
 TEST(ChainedSteps, LayersThatNoChainJoinsTakeTheWideKernel) {
@@ -134,6 +153,7 @@ TEST(ChainedSteps, LayersThatNoChainJoinsTakeTheWideKernel) {
   }
   net.graph.outputs = {x};
   const auto program = graph::compile(net.graph);
+  EXPECT_FALSE(program->chained);
   EXPECT_TRUE(program->wide->layers.empty());
 }
 

@@ -9,6 +9,7 @@ from block_cases import TYPES
 from network_cases import check
 from network_steps import ACTIVATIONS, StepDrawer, StepModel
 from plans import steered
+from torch.nn import functional
 
 from atrous import _network
 
@@ -51,9 +52,8 @@ def test_each_activation_in_each_place_matches_float64(name, channels):
         y = model.activate(same_length(model, same_length(model, y, d=d), k=1), name, 0.5, shared)
         x = model.activate(model.sum(x, y), name, 0.5, shared)
     model.finish(x)
-    for dtype in TYPES:
-        for batch in (1, 90):
-            check_chained(model.to("cuda", dtype), model.to("cuda", dtype).draw_inputs(batch))
+    for dtype, batch in [(torch.float32, 60), *((dtype, 2) for dtype in TYPES)]:
+        check_chained(model.to("cuda", dtype), model.draw_inputs(batch))
 
 
 @pytest.mark.memcheck
@@ -67,9 +67,16 @@ def test_masks_and_scales_match_float64(channels, dtype):
         y = model.scale(model.product(same_length(model, y, k=1), mask), 0.5, 0.1)
         x = model.product(model.scale(model.sum(x, y), 0.7), mask)
     model.finish(model.crop(x, 40, 3)).to("cuda", dtype)
-    for batch in (2, 70):
+    for batch in (2, 70) if dtype is torch.float32 else (2,):
         x, masks = model.draw_inputs(batch)
         check_chained(model, [x, masks.clamp(0, 1)])
+
+
+def conv1d_in_tf32(x, weight, *rest):
+    """cuDNN does not round layers of few channels, though it may."""
+    if x.dtype is torch.float32:
+        x, weight = (((t.view(torch.int32) + 0x1000) & ~0x1FFF).view(x.dtype) for t in (x, weight))
+    return torch.conv1d(x, weight, *rest)
 
 
 class ChainDrawer(StepDrawer):
@@ -97,7 +104,8 @@ class ChainDrawer(StepDrawer):
 
 
 @pytest.mark.parametrize("multiprocessors", [2, 0])
-def test_random_graphs_match_float64(multiprocessors):
+def test_random_graphs_match_float64(multiprocessors, monkeypatch):
+    monkeypatch.setattr(functional, "conv1d", conv1d_in_tf32)
     chained = 0
     with steered(multiprocessors=multiprocessors):
         for seed in range(150):

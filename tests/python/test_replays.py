@@ -92,6 +92,19 @@ def test_a_replay_runs_on_the_current_stream_and_inside_a_capture():
     assert torch.equal(y, expected)
 
 
+@torch.no_grad()
+def test_a_capture_survives_the_end_of_a_replay():
+    model, x = tower(96).eval(), torch.randn(2, 96, 500, device="cuda")
+    expected, graph = model(x[:, :, :100]), torch.cuda.CUDAGraph()
+    for _ in range(8):
+        model(x)
+    with torch.cuda.graph(graph):
+        for length in range(108, 99, -1):  # More shapes than a network remembers.
+            y = model(x[:, :, :length])
+    graph.replay()
+    assert torch.equal(y, expected)
+
+
 def test_another_thread_may_synchronise_meanwhile():
     model, is_done, errors = tower(96), threading.Event(), []
 

@@ -15,7 +15,11 @@ __device__ float activated(Function function, float x) {
 __device__ inline float activated(Relu /*function*/, float x) { return ptx::relu(x); }
 // As in PyTorch, GELU's gate cancels to zero. So a dead channel does not leave fp16's range.
 __device__ inline float activated(pass::Gelu<QuickMath> /*function*/, float x) {
-  return x * (1 - QuickMath::normal_cdf(-x));
+  // The normal distribution's tail to within 3e-7, by a minimax fit that keeps falling.
+  const float tail =
+      QuickMath::exp2(QuickMath::polynomial(fabsf(x), -1.F, -1.15109134F, -0.459254682F,
+                                            -0.0525612347F, 0.00739750965F, -0.000520458329F));
+  return fmaf(fabsf(x), 0.5F - tail, x / 2);
 }
 __device__ inline float activated(pass::GeluTanh<QuickMath> function, float x) {
   return x * (1 - function.gate(-x));
