@@ -82,17 +82,23 @@ class PointwiseRunner {
     const int stride = job_.stride.value();
     const Array row = operation.mask_in(tile, stride);
     const int lane = ptx::pinned(lane_index());
-    Parameter loaded[groups];
+    float loaded[groups];
+    visit_type(row.type, [&]<class T>(T) {
+      std::uint32_t words[groups]{};
 #pragma unroll
-    for (int group = 0; group < groups; ++group) {
-      const int cell = (group * group_columns + lane) * Fold + share_.parity;
-      loaded[group] = Parameter(row, cell * stride, cells.holds(cell));
-    }
+      for (int group = 0; group < groups; ++group) {
+        const int cell = (group * group_columns + lane) * Fold + share_.parity;
+        const T* const from = static_cast<const T*>(row.data) + std::int64_t{cell} * stride;
+        ptx::load_bits_if<sizeof(T)>(cells.holds(cell), reinterpret_cast<std::uintptr_t>(from),
+                                     words[group]);
+      }
+#pragma unroll
+      for (int group = 0; group < groups; ++group) loaded[group] = element_of<T>(words[group], 0);
+    });
     for_each_value(group_count, [&](int i) {
       if (half_of(i) != 0) return;
       const int holder = column_of(i) % group_columns + lane % 4 * 2;
-      const float factor =
-          __shfl_sync(all_lanes, loaded[column_of(i) / group_columns].value(), holder);
+      const float factor = __shfl_sync(all_lanes, loaded[column_of(i) / group_columns], holder);
       values[i] *= factor;
       values[i + 2] *= factor;
     });
