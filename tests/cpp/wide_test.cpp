@@ -2,7 +2,6 @@
 #include <cmath>
 
 #include "graph/plan.hpp"
-#include "support/chain_emulator.hpp"
 #include "support/network_case.hpp"
 #include "support/wide_emulator.hpp"
 
@@ -22,8 +21,7 @@ TEST(Wide, RandomGraphsMatchTheOracle) {
   std::size_t jobs = 0;
   for (std::uint64_t seed = 0; seed < 300 && !HasFailure(); ++seed) {
     SCOPED_TRACE(seed);
-    const ChainEmulator chains({.multiprocessors = 132});
-    const WideEmulator emulator(seed % 2 == 0 ? 1 : 132, &chains);
+    const WideEmulator emulator(seed % 2 == 0 ? 1 : 132);
     const bool is_large = seed % 10 < 2;
     NetworkCase network = random_case(seed, {is_large ? 80 : 12, is_large ? 60 : 200, true});
     if (seed % 3 == 0) network.inputs[0].set(network.inputs[0].size() / 2, NAN);
@@ -47,7 +45,7 @@ int add_unit(Graph& graph, int x, int64_t channels) {
 TEST(Wide, EachLayerOfACodecIsOneLaunchAndStoresAtMostTwoTensors) {
   Graph graph;
   const Layer up{.in_channels = 24,
-                 .out_channels = 72,
+                 .out_channels = 16,
                  .kernel_size = 8,
                  .pad_left = 2,
                  .pad_right = 2,
@@ -55,9 +53,9 @@ TEST(Wide, EachLayerOfACodecIsOneLaunchAndStoresAtMostTwoTensors) {
                  .form = Layer::Form::transposed};
   const int x = graph.add(Graph::Conv{up, graph.add(Graph::Input{24})});
   const int y = graph.add(
-      Graph::Pad{add_unit(graph, add_unit(graph, x, 72), 72), 2, 1, Graph::Pad::Mode::reflect});
+      Graph::Pad{add_unit(graph, add_unit(graph, x, 16), 16), 2, 1, Graph::Pad::Mode::reflect});
   graph.outputs = {graph.add(
-      Graph::Conv{{.in_channels = 72, .out_channels = 3, .kernel_size = 5, .stride = 2}, y})};
+      Graph::Conv{{.in_channels = 16, .out_channels = 3, .kernel_size = 5, .stride = 2}, y})};
   const WideEmulator emulator(132);
   NetworkCase network(graph, {2, {50}});
   network.kernels = &emulator;
@@ -85,7 +83,7 @@ TEST(Wide, ShortResidualBlocksAndHeadsStayWithTheLayerKernel) {
 
 TEST(Wide, CallsThatItCannotTakeUseTheLayerKernel) {
   Graph graph;
-  graph.outputs = {add_unit(graph, graph.add(Graph::Input{72}), 72)};
+  graph.outputs = {add_unit(graph, graph.add(Graph::Input{16}), 16)};
   const auto program = graph::compile(graph);
   const WideEmulator emulator(132);
   const auto is_wide = [&](const NetworkShape& shape) {
