@@ -15,15 +15,8 @@ class LayerFolder : public Rewriter {
       : Rewriter(program),
         norms_(norms),
         is_chained_(std::move(is_chained)),
-        only_chains_read_(program.channels.size(), true) {
-    for (const Operation& operation : program.operations) {
-      operation.for_each_operand([&](const View& view) {
-        if (!takes_steps(operation) || &view != &operation.x)
-          only_chains_read_[view.tensor] = false;
-      });
-    }
-    for (const View& output : program.outputs) only_chains_read_[output.tensor] = false;
-  }
+        only_chains_read_(
+            find_read_only_by([this](const Operation& reader) { return takes_steps(reader); })) {}
 
   void rewrite(Operation& operation) {
     if (operation.layer) {
@@ -203,7 +196,7 @@ class LayerFolder : public Rewriter {
 
   NormFolding norms_;
   std::vector<bool> is_chained_;
-  std::vector<bool> only_chains_read_;  // And only as their x.
+  std::vector<bool> only_chains_read_;
 };
 
 }  // namespace

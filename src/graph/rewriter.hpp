@@ -25,6 +25,19 @@ class Rewriter {
     return is_read_once(view) && program_.is_whole(view) ? maker_of(view) : nullptr;
   }
 
+  /// For each tensor, whether it is only ever the x of operations that `accepts` names.
+  template <class Accepts>
+  [[nodiscard]] std::vector<bool> find_read_only_by(const Accepts& accepts) const {
+    std::vector<bool> is_theirs(program_.channels.size(), true);
+    for (const Operation& operation : program_.operations) {
+      operation.for_each_operand([&](const View& view) {
+        if (!accepts(operation) || &view != &operation.x) is_theirs[view.tensor] = false;
+      });
+    }
+    for (const View& output : program_.outputs) is_theirs[output.tensor] = false;
+    return is_theirs;
+  }
+
   /// The step of a pass that does nothing else.
   static const Step* lone_step(const Operation* operation) {
     const bool is_lone =

@@ -1,6 +1,7 @@
 #include "graph/rewrites.hpp"
 
 #include <algorithm>
+#include <functional>
 #include <utility>
 
 #include "graph/rewriter.hpp"
@@ -13,14 +14,9 @@ using StepKind = pass::Step::Kind;
 class PassFuser : public Rewriter {
  public:
   PassFuser(Program& program, PositionNorms norms)
-      : Rewriter(program), norms_(norms), only_passes_read_(program.channels.size(), true) {
-    for (const Operation& operation : program.operations) {
-      operation.for_each_operand([&](const View& view) {
-        if (is_closed(operation) || &view != &operation.x) only_passes_read_[view.tensor] = false;
-      });
-    }
-    for (const View& output : program.outputs) only_passes_read_[output.tensor] = false;
-  }
+      : Rewriter(program),
+        norms_(norms),
+        only_passes_read_(find_read_only_by(std::not_fn(is_closed))) {}
 
   void rewrite(Operation& operation) {
     const auto* const map = operation.ending<Pass::Map>();
@@ -135,7 +131,7 @@ class PassFuser : public Rewriter {
   }
 
   PositionNorms norms_;
-  std::vector<bool> only_passes_read_;  // And only as their x.
+  std::vector<bool> only_passes_read_;
 };
 
 }  // namespace
