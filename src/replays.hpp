@@ -43,7 +43,7 @@ class Replays {
  private:
   struct Call {
     CallKey key;
-    int sightings = 0;
+    std::int64_t sightings = 0;
     Launch replay{};
   };
 
