@@ -120,6 +120,10 @@ class StepModel(Model):
         y = self.graph.layer(Layer(d, *pads), shape, x, bias=bias, stride=stride, form=form)
         return self._unary(y, x, convolution, weights, channels, length)
 
+    def same_length(self, x, channels=None, k=3, d=1, bias=True):
+        pads = (k // 2 * d,) * 2
+        return self.convolve(x, channels or self.channels[x], k, d=d, pads=pads, bias=bias)
+
 
 class StepDrawer:
     """Adds random nodes. Most read the latest tensor, so that there is much to fold and fuse."""

@@ -24,11 +24,6 @@ def check_chained(model, inputs, **options):
     return check(model, inputs, **options)
 
 
-def same_length(model, x, channels=None, k=3, d=1, bias=True):
-    pads = (k // 2 * d,) * 2
-    return model.convolve(x, channels or model.channels[x], k, d=d, pads=pads, bias=bias)
-
-
 def tower(name, channels, length=900, norm=False, bias=False):
     """Three units that activate before each of their two layers."""
     model = StepModel()
@@ -37,7 +32,7 @@ def tower(name, channels, length=900, norm=False, bias=False):
         y = x
         for _ in range(2):
             y = model.normalize(y, _network.RUNNING) if norm else y
-            y = same_length(model, model.activate(y, name, 0.5), d=d, bias=bias)
+            y = model.same_length(model.activate(y, name, 0.5), d=d, bias=bias)
         x = model.sum(x, y)
     return model.finish(x).to("cuda")
 
@@ -49,7 +44,7 @@ def test_each_activation_in_each_place_matches_float64(name, channels):
     x = model.input(channels, 1300)
     for d, shared in ((3, False), (6, True)):
         y = model.activate(model.normalize(x, _network.RUNNING), name, 0.5, shared)
-        y = model.activate(same_length(model, same_length(model, y, d=d), k=1), name, 0.5, shared)
+        y = model.activate(model.same_length(model.same_length(y, d=d), k=1), name, 0.5, shared)
         x = model.activate(model.sum(x, y), name, 0.5, shared)
     model.finish(x)
     for dtype, batch in [(torch.float32, 60), *((dtype, 2) for dtype in TYPES)]:
@@ -63,8 +58,8 @@ def test_masks_and_scales_match_float64(channels, dtype):
     model = StepModel()
     x, mask = model.input(channels, 1001), model.part(model.input(2, 1001), 1, 1)
     for d in (1, 8, 16, 32):
-        y = same_length(model, model.product(model.activate(x, "snake", 0.1), mask), d=d)
-        y = model.scale(model.product(same_length(model, y, k=1), mask), 0.5, 0.1)
+        y = model.same_length(model.product(model.activate(x, "snake", 0.1), mask), d=d)
+        y = model.scale(model.product(model.same_length(y, k=1), mask), 0.5, 0.1)
         x = model.product(model.scale(model.sum(x, y), 0.7), mask)
     model.finish(model.crop(x, 40, 3)).to("cuda", dtype)
     for batch in (2, 70) if dtype is torch.float32 else (2,):
@@ -90,7 +85,7 @@ class ChainDrawer(StepDrawer):
 
         def layer(x):
             k, d = draw.choice([1, 3, 3, 7]), unit * draw.choice([1, 2])
-            return same_length(model, x, draw.choice(widths), k, d)
+            return model.same_length(x, draw.choice(widths), k, d)
 
         def residual(x):
             earlier = [t for t in range(x) if model.channels[t] == model.channels[x]]
@@ -140,8 +135,8 @@ def test_a_spike_costs_other_positions_no_accuracy(name, ratio):
 def test_a_tail_keeps_its_accuracy_where_a_channel_has_nothing_else(name, level, channels):
     model = StepModel()
     x = model.activate(model.input(32, 900), name)
-    y = same_length(model, x, bias=False)
-    model.finish(same_length(model, y, bias=False)).to("cuda")
+    y = model.same_length(x, bias=False)
+    model.finish(model.same_length(y, bias=False)).to("cuda")
     (x,) = model.draw_inputs(2)
     x[:, channels] = x[:, channels] / 10 + level
     model.weights[0]["weight"][:, channels] /= ACTIVATIONS[name](x[0, 3, 0], 0, None)
@@ -162,8 +157,8 @@ def test_norms_far_from_their_defaults(name):
 @pytest.mark.parametrize("special", [math.nan, math.inf, -math.inf])
 def test_special_inputs_reach_exactly_their_taps(name, special):
     model = StepModel()
-    x = same_length(model, model.activate(model.input(20, 900), name, 0.5), k=5)
-    model.finish(same_length(model, x, d=2)).to("cuda")
+    x = model.same_length(model.activate(model.input(20, 900), name, 0.5), k=5)
+    model.finish(model.same_length(x, d=2)).to("cuda")
     (x,) = model.draw_inputs(3)
     x[1, 0, 0] = x[1, 3, 400] = x[2, 19, 701] = special
     check_chained(model, [x])

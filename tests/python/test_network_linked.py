@@ -14,26 +14,20 @@ from atrous._training import Trainer
 pytestmark = pytest.mark.gpu
 
 
-def same_length(model, x, channels, k=3, d=1):
-    return model.convolve(x, channels, k, d=d, pads=(k // 2 * d,) * 2)
-
-
 def normalized_tower(channels, length, k=3, d=1):
     """Two blocks that start with their norm, and a norm of its own after another layer."""
     model = TrainingModel()
-    x = same_length(model, model.input(channels, length), channels, 1)
+    x = model.same_length(model.input(channels, length), channels, 1)
     for _ in range(2):
-        x = model.sum(x, same_length(model, model.batch_norm(x), channels, k, d))
-    return model.finish(
-        model.activate(model.batch_norm(same_length(model, x, channels, k)), "gelu")
-    )
+        x = model.sum(x, model.same_length(model.batch_norm(x), channels, k, d))
+    return model.finish(model.activate(model.batch_norm(model.same_length(x, channels, k)), "gelu"))
 
 
 def plain_tower(widths, length, k=3):
     model = TrainingModel()
     x = model.input(widths[0], length)
     for level, channels in enumerate(widths[1:]):
-        x = same_length(model, x, channels, k, 1 + level % 3)
+        x = model.same_length(x, channels, k, 1 + level % 3)
         x = model.activate(x, "leaky_relu", 1.0 if level % 2 else 0.999)
     return model.finish(x)
 
@@ -96,7 +90,7 @@ def test_every_offered_plan(channels, k, d, length, has_norm, dtype):
 @pytest.mark.parametrize("mean", [0, 100, 30000])
 def test_a_large_mean_costs_the_statistics_nothing(dtype, mean):
     model = TrainingModel()
-    x = same_length(model, model.input(64, 3000), 64)
+    x = model.same_length(model.input(64, 3000), 64)
     model.finish(x, model.batch_norm(x)).to("cuda", dtype)
     model.weights[0]["bias"] += mean
     norm, inputs = torch.nn.BatchNorm1d(64, momentum=None).cuda(), model.draw_inputs(4)
@@ -131,7 +125,7 @@ def test_more_layers_than_one_launch_packs():
     model = TrainingModel()
     x = model.input(192, 200)
     for _ in range(40):
-        x = model.sum(x, model.scale(same_length(model, x, 192), 0.2))
+        x = model.sum(x, model.scale(model.same_length(x, 192), 0.2))
     assert check_gradients(model.finish(x), inputs_for(model, 2))
 
 

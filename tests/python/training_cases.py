@@ -46,7 +46,7 @@ class TrainingModel(StepModel):
     def unit(self, x, channels, k, d=1):
         """BatchNorm, a leaky ReLU and a convolution that keeps the length."""
         activated = self.activate(self.batch_norm(x), "leaky_relu", 0.1)
-        return self.convolve(activated, channels, k, d=d, pads=(k // 2 * d,) * 2)
+        return self.same_length(activated, channels, k, d)
 
 
 class TrainingDrawer(StepDrawer):
