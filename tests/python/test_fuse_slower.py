@@ -6,10 +6,17 @@ from fuse_checks import conv, signal
 from fuse_oracle import Twins
 from test_fuse_steps import SIDES, around
 from torch import nn
+from torch.utils.checkpoint import checkpoint
+from towers import convnext_stack
 
 import atrous
 
 pytestmark = pytest.mark.usefixtures("no_tf32")
+
+
+def count_as_large(monkeypatch, is_large):
+    if is_large:
+        monkeypatch.setattr("atrous._fuse.slower.most_hidden_work", lambda *_: 1)
 
 
 def test_pytorch_adds_a_transposed_operand():
@@ -30,14 +37,79 @@ def test_a_wide_strided_layer_is_left_where_pytorch_is_faster(dtype):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kernel_size", [3, 4])
-def test_one_wide_tap_a_phase_is_left_to_pytorch_in_training(kernel_size):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_one_wide_tap_a_phase_is_left_to_pytorch_in_training(kernel_size, is_large, monkeypatch):
+    count_as_large(monkeypatch, is_large)
     layers = nn.Conv1d(4, 512, 3), nn.GELU(), nn.Conv1d(512, 512, kernel_size, 2)
     twins = Twins(nn.Sequential(*layers).cuda())
     x = torch.randn(2, 4, 30, device="cuda")
     for trains in (True, False):
         with torch.set_grad_enabled(trains):
             torch.testing.assert_close(twins.fused(x), twins.stock(x))
-        assert ("PyTorch is faster" in twins.report()) == (trains and kernel_size == 3)
+        is_left = trains and is_large and kernel_size == 3
+        assert ("PyTorch is faster" in twins.report()) == is_left
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_large", [False, True])
+def test_a_large_linear_layer_is_left_on_a_large_input(is_large, monkeypatch):
+    count_as_large(monkeypatch, is_large)
+    twins, x = Twins(convnext_stack(4, 600, 2).cuda().half()), signal(20, 4).cuda().half()
+    twins.check(x)
+    assert ("linear" in twins.calls(x)[1]) == is_large
+    assert ("PyTorch is faster for a large one" in twins.report()) == is_large
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("is_large", [False, True])
+def test_layers_among_exact_linear_ones_are_left_on_a_small_input(is_large, monkeypatch):
+    count_as_large(monkeypatch, is_large)
+    twins, x = Twins(convnext_stack(4, 8, 2).cuda()), signal(20, 4).cuda()
+    twins.check(x)
+    networks, others = twins.calls(x)
+    assert (networks, others.count("linear")) == (2 * is_large, 4)
+    assert ("on a small input" in twins.report()) != is_large
+    assert "PyTorch is faster in float32 without TF32" in twins.report()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("channels", "kernel_sizes", "batch", "is_left"),
+    [
+        (128, [1, 1], 1, False),
+        (256, [1, 1], 32, True),
+        (256, [3, 3], 32, False),
+        (256, [3, 3], 31, True),
+        (256, [3, 1], 32, False),
+        (256, [1], 32, True),
+        (256, [3], 32, False),
+    ],
+)
+def test_wide_layers_are_left_while_tf32_is_off(
+    channels, kernel_sizes, batch, is_left, monkeypatch
+):
+    layers = (conv(size, inputs=channels, outputs=channels) for size in kernel_sizes)
+    twins, x = Twins(nn.Sequential(*layers).cuda()), signal(256, channels, batch).cuda()
+    for allows_tf32 in (False, True, False):
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", allows_tf32)
+        if not allows_tf32:
+            twins.check(x)
+        is_stock = is_left and not allows_tf32
+        assert ("conv1d" in twins.calls(x)[1]) == is_stock
+        assert ("or allow TF32" in twins.report()) == is_stock
+        assert f"Latest call: {0 if is_stock else 100}.0%" in twins.report()
+
+
+@pytest.mark.gpu
+def test_a_checkpoint_repeats_a_wide_block_after_the_tf32_switch_moves(monkeypatch):
+    twins = Twins(nn.Sequential(nn.ReLU(), conv(inputs=256, outputs=256)).cuda())
+    x, gradients = signal(20, 256).cuda().requires_grad_(), []
+    for model in (twins.stock, twins.fused):
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+        y = checkpoint(model, x, use_reentrant=False)
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+        gradients += torch.autograd.grad(y.square().sum(), x)
+    torch.testing.assert_close(*gradients, rtol=0.01, atol=0.01)
 
 
 @pytest.mark.parametrize("between", [nn.Identity(), nn.Tanh()])

@@ -79,6 +79,10 @@ class Arithmetic(Builder):
         self._pick_factor(x, factor, *transforms)
         scales = name in ("mul", "div")
         y = self.graph.normalize(x.number, _network.NO_STATISTICS, Norm(0.0, scales, not scales))
+        tensor = self._tensor(factor)
+        widens = tensor.dtype is torch.float32 and tensor.dim() > 0 and not self._node.in_place
+        if widens and self._setting.is_widened:
+            return x._replace(number=y, precision=Precision.SAME)
         return self._maybe_wider(x)._replace(number=y)
 
     def _of_two_signals(self, name: str, first: Signal, second: Signal) -> Signal:
@@ -87,7 +91,7 @@ class Arithmetic(Builder):
             name == "sub" and (first.is_side or second.is_side)
         ):
             raise Refusal("an operand is not a batch of signals", SHAPES)
-        if y.precision is not Precision.SAME:
+        if y.precision is not Precision.SAME and self._setting.is_narrowed:
             # A sum might be a float32 trunk. A mask loses nothing by a cast.
             casts = (x for x in (first, second) if x.precision is Precision.CAST)
             if name != "mul" or any(x.channels > 1 for x in casts):
@@ -118,10 +122,16 @@ class Arithmetic(Builder):
             fits = fits and first in whole and not first.is_side
         if not fits or first.is_transposed != second.is_transposed:
             raise Refusal("neither operand has the shape of its result", SHAPES)
-        is_same = first.precision is second.precision is Precision.SAME
         # The first operand that tells the order of the axes decides it.
         layout = first.layout if first.is_full or first.layout is second.layout else Layout.UNKNOWN
         if second.is_full and not first.is_full and first.layout is not Layout.UNKNOWN:
             layout = second.layout
-        precision = Precision.SAME if is_same else Precision.UNSURE
+        precision = self._promoted(first.precision, second.precision)
         return Signal(-1, channels, length, first.is_transposed, layout, precision)
+
+    def _promoted(self, first: Precision, second: Precision) -> Precision:
+        if not self._setting.is_widened:
+            return Precision.SAME if first is second is Precision.SAME else Precision.UNSURE
+        if self._node.in_place or first is second:
+            return first
+        return Precision.SAME if Precision.SAME in (first, second) else Precision.UNSURE

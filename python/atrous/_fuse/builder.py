@@ -40,6 +40,8 @@ class Builder:
         self.picks: list[tuple[int, Transform | None]] = []  # Its parameters, among the values.
         self.refused: dict[Node, Obstacle] = {}
         self.results: dict[Node, Any] = {}
+        # A backward pass may read these where stock PyTorch's reads a copy or another result.
+        self.read_in_place_of_others: set[int] = set()
         self._stretch, self._setting = stretch, setting
         self._places = {node: place for place, node in enumerate(stretch.parameters)}
         self._copied_for_one_use: set[int] = set()
@@ -57,9 +59,8 @@ class Builder:
     def add_input(self, node: Node, is_transposed: bool = False) -> Signal:
         index, setting = self._stretch.signals.index(node), self._setting
         dtype, device, has_batch, channels, same_length_as, has_rows = setting.signals[index]
-        is_wider = setting.is_autocast and dtype is torch.float32
         is_mask = not (dtype.is_floating_point or dtype.is_complex)
-        has_our_type = dtype is setting.dtype or is_wider or is_mask
+        has_our_type = self._takes(dtype) or is_mask
         if has_batch is None or device != setting.device or not has_our_type or channels < 1:
             raise Refusal("an operand has another shape, type or device", SHAPES)
         self.inputs.append(index)
@@ -69,12 +70,24 @@ class Builder:
             ONE_POSITION if same_length_as is None else Extent(same_length_as),
             is_transposed,
             Layout.ROWS if has_rows else Layout.UNKNOWN,
-            Precision.CAST if is_wider else Precision.SAME,
+            self._precision_of_input(dtype, has_batch),
             is_side=is_mask or not has_batch,
         )
         if not has_rows and len(node.users) == 1:
             self._copied_for_one_use.add(signal.number)
         return signal
+
+    def _takes(self, dtype: torch.dtype) -> bool:
+        autocast = self._setting.autocast
+        return dtype in ((autocast, torch.float32) if autocast else (self._setting.dtype,))
+
+    def _precision_of_input(self, dtype: torch.dtype, has_batch: bool) -> Precision:
+        if not self._setting.is_widened:
+            is_wider = self._setting.is_narrowed and dtype is torch.float32
+            return Precision.CAST if is_wider else Precision.SAME
+        if dtype is not torch.float32:  # A mask widens nothing either.
+            return Precision.NARROWER
+        return Precision.SAME if has_batch else Precision.UNSURE  # Nor does a tensor of no axes.
 
     def _refuse(self, obstacle: Obstacle) -> None:
         self.refused.setdefault(self._node, obstacle)
@@ -82,7 +95,20 @@ class Builder:
     def _maybe_wider(self, x: Signal) -> Signal:
         """For a step that autocast might widen, or that would magnify the rounding of a cast."""
         self._needs_no_cast(x)
-        return x._replace(precision=Precision.UNSURE) if self._setting.is_autocast else x
+        is_cast = x.precision is Precision.CAST
+        return x._replace(precision=Precision.UNSURE) if is_cast else self._maybe_promoted(x)
+
+    def _maybe_promoted(self, x: Signal) -> Signal:
+        narrow = Precision.SAME if self._setting.is_narrowed else Precision.NARROWER
+        return x._replace(precision=Precision.UNSURE) if x.precision is narrow else x
+
+    def _precision_after_a_cast(self, x: Signal) -> Precision:
+        """For a step whose operands autocast narrows, so that stock PyTorch saves a copy of `x`."""
+        if not self._setting.is_widened:
+            return Precision.SAME
+        if x.precision is not Precision.NARROWER:
+            self.read_in_place_of_others.add(x.number)
+        return Precision.NARROWER
 
     def _needs_no_cast(self, x: Signal) -> None:
         if x.precision is Precision.CAST:
@@ -104,8 +130,7 @@ class Builder:
         count = shape[2 if x.is_transposed else 1]
         if tensor.dim() > 3 or tensor.numel() != count or count not in (1, x.channels):
             raise Refusal("its parameter has other than one value for each channel", SHAPES)
-        is_wider = setting.is_autocast and tensor.dtype is torch.float32
-        if not (tensor.dtype is setting.dtype or is_wider) or tensor.device != setting.device:
+        if not self._takes(tensor.dtype) or tensor.device != setting.device:
             raise Refusal("its parameter has another type or device", SHAPES)
         if count != x.channels:
             transforms += (functools.partial(_repeat, x.channels),)

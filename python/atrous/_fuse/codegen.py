@@ -4,12 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from atrous._fuse import convolutions
 from atrous._fuse.graph import Graph, Kind, Node, Obstacle
 from atrous._fuse.matching import Block, may_change
 from atrous._fuse.networks import NetworkStep
 from atrous._fuse.regions import Part, Region, RegionFinder, find_parts
-from atrous._fuse.sites import describe_block, network_sites
+from atrous._fuse.sites import describe_block, network_sites, stock_site
 from atrous._fuse.source import Source, indent
 from atrous._fuse.steps import FunctionalNorm, Keep, Site, Step, note_stock_convolution
 from atrous._fuse.stretch import Stretch
@@ -121,10 +120,7 @@ class Body:
         lines = self._stock([node], [node])
         if node.kind is Kind.OTHER_CONV:
             conv, name = node.detail, self._source.name
-            obstacle = self._excluded.get(node) or convolutions.outside_a_network(conv.geometry)
-            site = self._sites[node] = Site(
-                self._owner, node.module, "", (obstacle,), node.location
-            )
+            site = self._sites[node] = stock_site(node, self._excluded, self._owner)
             tensors = self._source.render((conv.weight, node.source if conv.transposed else node))
             lines.append(f"{name(note_stock_convolution)}({name(site)}, *{tensors})")
         return lines

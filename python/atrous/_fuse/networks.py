@@ -1,6 +1,6 @@
 """Runs a stretch of a forward as one network, if the real tensors let it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -12,17 +12,16 @@ from atrous import _backends
 from atrous._backends import KERNEL_TYPES, STOCK, tensor_reason
 from atrous._block import autocast_type
 from atrous._fuse import slower
-from atrous._fuse.graph import Node, Obstacle
+from atrous._fuse.graph import Node
 from atrous._fuse.matching import later_writers, may_change
-from atrous._fuse.plans import NetworkCall, Plan, as_input, finish, shapes_of
+from atrous._fuse.planning import Choice, Divide, plan_for
+from atrous._fuse.plans import NetworkCall, Plan, as_input, shapes_of
 from atrous._fuse.signals import Layout, Signal
 from atrous._fuse.steps import Site
 from atrous._fuse.stretch import Operand, Setting, Stretch, batch_of, describe, norm_settings
-from atrous._fuse.translation import Translation
 from atrous._interception import REAL_TYPES
 from atrous._journal import journal
 from atrous._native import (
-    AUTOCAST,
     RUNNING_STATISTICS,
     cudnn_uses_tf32,
     raise_if_out_of_memory,
@@ -37,9 +36,6 @@ from atrous._training.weight_norm import evaluate
 _MOST_PLANS = 512
 _UNKNOWN = object()
 _SIGNAL_TYPES = frozenset((Tensor, nn.Parameter))
-
-# Gives what `NetworkStep.run` returns if a network can't take the given nodes.
-Divide = Callable[[dict[Node, Obstacle]], Any]
 
 
 class NetworkStep:
@@ -95,11 +91,11 @@ class NetworkStep:
             return None
         if (plan := self._plans.get(key, _UNKNOWN)) is _UNKNOWN:
             plan = self._plan(key, signals, values)
-        if type(plan) is not Plan:
-            return plan
-        outputs = self._run(
-            plan, signals, values, narrow is not None, batch_norms if trains else None
-        )
+        while type(plan) is not Plan:
+            if not isinstance(plan, Choice):
+                return plan
+            plan = plan.choose(signals)
+        outputs = self._run(plan, signals, values, batch_norms if trains else None)
         if outputs is None and plan.shapes != shapes_of(values):
             self._plans.pop(key, None)
             return self.run(signals, parameters, sizes, norms, usual)
@@ -114,7 +110,6 @@ class NetworkStep:
         plan: Plan,
         signals: Sequence[Tensor],
         values: list[Any],
-        is_autocast: bool,
         batch_norms: list[NormState] | None,
     ) -> list[Tensor] | None:
         """`batch_norms` is None in inference."""
@@ -128,7 +123,7 @@ class NetworkStep:
             parameters[index] = transform(parameters[index])
         for index, place in plan.gains:
             parameters[index] = WeightNorm(values[place], parameters[index])
-        flags = _backends.forced | tf32_flag(inputs[0]) | is_autocast * AUTOCAST
+        flags = _backends.forced | plan.flags | tf32_flag(inputs[0])
         try:
             if batch_norms is not None:
                 with_masks = _with_masks(plan, inputs, signals) if plan.dropouts else inputs
@@ -146,6 +141,8 @@ class NetworkStep:
             shapes, device = [x.shape for x in signals], inputs[0].device
             call = NetworkCall(self.sites, plan, shapes, device, flags, batch_norms is not None)
             entries.append((call, 0, None))
+        for index, dtype in plan.casts:
+            outputs[index] = outputs[index].to(dtype)
         for index, margins in plan.margins.items():
             outputs[index] = torch.constant_pad_nd(outputs[index], margins)
         for index, y in plan.layouts:
@@ -179,16 +176,11 @@ class NetworkStep:
                 norms,
                 dtype=narrow or main.dtype,
                 device=main.device,
-                is_autocast=narrow is not None,
+                autocast=narrow,
                 trains=trains,
                 linear_may_use_tf32=tf32,
             )
-            translation = Translation(self._stretch, setting)
-            translation.run()
-            if translation.refused:
-                plan = self._divide(translation.refused)
-            else:
-                plan = finish(self._stretch, translation, setting)
+            plan = plan_for(self._stretch, setting, self._divide)
         if len(self._plans) >= _MOST_PLANS:
             self._plans = {}
         self._plans[key] = plan

@@ -11,11 +11,12 @@ from atrous import _network
 from atrous._fuse.builder import Dropout, Transform
 from atrous._fuse.graph import Kind, Node
 from atrous._fuse.matching import may_change
-from atrous._fuse.signals import Extent, Layout, Lengths, Signal
+from atrous._fuse.signals import Extent, Layout, Lengths, Precision, Signal
 from atrous._fuse.steps import Site
 from atrous._fuse.stretch import Setting, Stretch, batch_of
 from atrous._fuse.translation import Translation
 from atrous._journal import Entry
+from atrous._native import ALLOW_TF32, AUTOCAST
 from atrous._training import Trainer
 
 # Restoring a cropped output's margins is a pass over it, so it must be small beside its input.
@@ -26,6 +27,7 @@ _NARROW = 4
 class Plan:
     network: _network.Network
     dtype: torch.dtype
+    flags: int
     inputs: list[int] | None  # Among the signals. None if it takes them all as they are.
     dropouts: list[Dropout]
     places: list[int]  # Of its parameters, among the values.
@@ -33,6 +35,7 @@ class Plan:
     gains: list[tuple[int, int]]  # For those under weight norm, the gain's place.
     margins: dict[int, tuple[int, int]]  # Those that the network leaves out, by output.
     layouts: list[tuple[int, Signal]]  # The outputs that the forward doesn't see as rows.
+    casts: list[tuple[int, torch.dtype | None]]  # Those that it sees in autocast's type.
     shapes: list[Any]  # Of the values that it was built for. Only the kernels check them.
     lengths: Lengths
     layers: list[tuple[Extent, int]]
@@ -56,6 +59,7 @@ def finish(stretch: Stretch, translation: Translation, setting: Setting) -> Plan
     return Plan(
         translation.graph.finish(ends),
         setting.dtype,
+        (setting.autocast is not None) * AUTOCAST | setting.is_widened * ALLOW_TF32,
         None if are_ready else translation.inputs,
         translation.dropouts,
         places,
@@ -63,6 +67,7 @@ def finish(stretch: Stretch, translation: Translation, setting: Setting) -> Plan
         [(index, gains[place]) for index, place in enumerate(places) if place in gains],
         margins,
         [(i, y) for i, y in enumerate(results) if y.is_transposed or y.layout is not Layout.ROWS],
+        [(i, setting.autocast) for i, y in enumerate(results) if y.precision is Precision.NARROWER],
         shapes_of(setting.values),
         translation.lengths,
         translation.layers,

@@ -55,7 +55,7 @@ class _Findings:
             self.fused[Row(path, text, notes)] = None
             return
         own = tuple(note for note in notes if note.reason == reason)
-        advice = slower.ADVICE if reason.startswith("PyTorch is faster") else _CONTEXT_ADVICE
+        advice = slower.advice_for(reason) or _CONTEXT_ADVICE
         own = own or (Obstacle(reason, advice, site.location),)
         self.stock[Row(path, reason, own)] = None
 

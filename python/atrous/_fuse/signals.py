@@ -53,8 +53,9 @@ class Precision(Enum):
     """The type that stock PyTorch gives a tensor. A network has one type throughout."""
 
     SAME = auto()
-    UNSURE = auto()  # Under autocast it may be wider.
+    UNSURE = auto()  # Autocast's type, or float32.
     CAST = auto()  # A wider input, which the network gets rounded.
+    NARROWER = auto()  # Autocast's type, in a network of float32.
 
 
 class Layout(Enum):

@@ -1,7 +1,7 @@
 """Says what runs with each convolution, and what was left to PyTorch, for `explain`."""
 
 from atrous._fuse import convolutions
-from atrous._fuse.graph import Geometry, Kind, Node, Obstacle
+from atrous._fuse.graph import CONVOLUTIONS, Geometry, Kind, Node, Obstacle
 from atrous._fuse.matching import left_out
 from atrous._fuse.regions import Part, Region
 from atrous._fuse.steps import Site
@@ -37,6 +37,30 @@ def network_sites(
     return [_site(group, region, of_blocks, excluded, owner) for group in groups]
 
 
+def stock_site(conv: Node, excluded: dict[Node, Obstacle], owner: int) -> Site:
+    """Of a convolution that neither a block nor a network takes."""
+    why = excluded.get(conv) or convolutions.outside_a_network(conv.detail.geometry)
+    for later in _refused_after_a_view(conv, excluded):
+        why = later._replace(reason=f"{why.reason}; {later.reason}")
+    return Site(owner, conv.module, "", (why,), conv.location)
+
+
+def _refused_after_a_view(y: Node, excluded: dict[Node, Obstacle]) -> list[Obstacle]:
+    """A transpose stays out of a network with the steps after it, so those have the reason."""
+    if len(y.users) != 1 or (node := y.users[0]).kind is not Kind.VIEW:
+        return []
+    while node not in excluded and len(node.users) == 1 and node.kind not in CONVOLUTIONS:
+        node = node.users[0]
+    return _notes_on(node, excluded) if node in excluded else []
+
+
+def _notes_on(node: Node, excluded: dict[Node, Obstacle]) -> list[Obstacle]:
+    notes = left_out([node], _NO_NETWORK_STEP)
+    if (why := excluded.get(node)) is None:
+        return notes
+    return [n._replace(reason=f"{n.reason}: {why.reason}", advice=why.advice) for n in notes]
+
+
 def _site(
     parts: list[Part],
     region: Region,
@@ -48,16 +72,10 @@ def _site(
     neighbours = [x for part in parts for x in part.operands if len(x.users) == 1]
     neighbours += [part.result.users[0] for part in parts if len(part.result.users) == 1]
     strangers = [n for n in neighbours if n not in region.nodes and n.kind is not Kind.VIEW]
-    notes = [
-        note._replace(
-            reason=f"{note.reason}: {excluded[node].reason}", advice=excluded[node].advice
-        )
-        if node in excluded
-        else note
-        for node in strangers
-        for note in left_out([node], _NO_NETWORK_STEP)
-    ]
+    notes = [note for node in strangers for note in _notes_on(node, excluded)]
+    for part in parts:
+        notes += _refused_after_a_view(part.result, excluded)
     main = next(part for part in parts if part.convolves)
     conv = main.block.conv if main.block else main.result
     text = ", ".join(_NAMES.get(step, step) for step in steps if step)
-    return Site(owner, conv.module, text, tuple(notes), conv.location)
+    return Site(owner, conv.module, text, tuple(dict.fromkeys(notes)), conv.location)

@@ -1,11 +1,13 @@
 """The shapes that PyTorch runs faster than our kernels. docs/fuse.md has the measurements."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from atrous._fuse.graph import Geometry, Obstacle
+from atrous._native import cudnn_uses_tf32
 
 HAS_AMX: bool = torch.cpu._is_amx_tile_supported()
 
@@ -14,7 +16,10 @@ ADVICE = "Nothing needs to change. docs/fuse.md lists such cases."
 _FILLS_AMX = 64  # Channels, on both sides.
 _SHORT_ROW, _LARGE_BATCH = 16, 16
 _WIDE = 512  # Channels.
+LEAST_TO_NEED_TF32 = 256  # Channels, on both sides.
+_FILLS_A_GPU = 2**21  # Output values.
 _MOST_LINEAR_WEIGHTS = 2**20
+TF32_GAIN = 10  # Over float32 arithmetic.
 
 _WIDE_STRIDE = Obstacle(
     "PyTorch is faster for a wide, strided float32 layer", "Use float16 or bfloat16."
@@ -22,10 +27,19 @@ _WIDE_STRIDE = Obstacle(
 _AMX = Obstacle("PyTorch is faster in bfloat16 on a CPU with AMX", ADVICE)
 _SHORT_ROWS = Obstacle("PyTorch is faster in bfloat16 on many short rows", ADVICE)
 _LARGE_LINEAR = Obstacle("PyTorch is faster for a large one", ADVICE)
-_EXACT_LINEAR = Obstacle(
+SCRAPS = Obstacle("PyTorch is faster on a small input, since it runs most layers nearby", ADVICE)
+EXACT_LAYER = Obstacle(
+    "PyTorch is faster for a wide layer without TF32", "Use float16 or bfloat16, or allow TF32."
+)
+EXACT_LINEAR = Obstacle(
     "PyTorch is faster in float32 without TF32",
     "Use float16 or bfloat16, or allow TF32 for both convolutions and matrix products.",
 )
+
+
+def advice_for(reason: str) -> str | None:
+    """Of a block that declined, which notes only its reason."""
+    return dict(why[:2] for why in (_AMX, _SHORT_ROWS, EXACT_LAYER)).get(reason)
 
 
 def of_any_layer(
@@ -74,10 +88,50 @@ def trains_as_a_network(x: Tensor, steps: int, layers: Sequence[Geometry | None]
 
 
 def of_a_linear_layer(
-    dtype: torch.dtype, device: torch.device, weights: int, may_use_tf32: bool
+    dtype: torch.dtype, device: torch.device, may_use_tf32: bool
 ) -> Obstacle | None:
+    is_exact = dtype is torch.float32 and not may_use_tf32  # A network has one precision, too.
+    return EXACT_LINEAR if is_exact and device.type == "cuda" else None
+
+
+def of_a_large_linear_layer(device: torch.device, weights: int) -> Obstacle | None:
+    return _LARGE_LINEAR if device.type == "cuda" and weights > _MOST_LINEAR_WEIGHTS else None
+
+
+def most_hidden_work(device: torch.device, trains: bool) -> float:
+    """How many of a forward's multiply-adds the GPU does while the host issues one step."""
     if device.type != "cuda":
-        return None
-    if dtype is torch.float32 and not may_use_tf32:  # A network has one precision throughout, too.
-        return _EXACT_LINEAR
-    return _LARGE_LINEAR if weights > _MOST_LINEAR_WEIGHTS else None
+        return 0
+    return 2e9 if trains else 4e9
+
+
+class Phases(NamedTuple):
+    """A dense layer as the kernels see it: of stride 1, with its phases as channels."""
+
+    outputs: int
+    inputs: int
+    taps: int
+
+    @staticmethod
+    def of(filters: Sequence[int], geometry: Geometry) -> "Phases":
+        stride, (first, second, taps) = geometry.stride, filters
+        channels = (second * stride, first) if geometry.transposed else (first, second * stride)
+        return Phases(*channels, -(-taps // stride))
+
+    @property
+    def may_need_tf32(self) -> bool:
+        return min(self.outputs, self.inputs) >= LEAST_TO_NEED_TF32
+
+    def needs_tf32(self, positions: int, trains: bool) -> bool:
+        """Without it, each tile takes three turns for each 8 inputs, however few the taps."""
+        most_taps = 2 + trains if max(self.outputs, self.inputs) >= _WIDE else 1
+        is_short = positions * self.outputs < _FILLS_A_GPU
+        return self.may_need_tf32 and (self.taps <= most_taps or is_short)
+
+
+def block_needs_tf32(x: Tensor, weight: Tensor) -> bool:
+    """And doesn't get it."""
+    if not (x.is_cuda and x.dtype is torch.float32 and x.dim() == 3) or cudnn_uses_tf32():
+        return False
+    trains = torch.is_grad_enabled() and (weight.requires_grad or x.requires_grad)
+    return Phases(*weight.shape).needs_tf32(x.size(0) * x.size(2), trains)

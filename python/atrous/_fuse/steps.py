@@ -92,6 +92,9 @@ class Step:
         ):
             return self._run_with_care(x, weight, bias, norm, state, residual)
         filters = weight.shape
+        is_wide = len(filters) == 3 and filters[1] >= slower.LEAST_TO_NEED_TF32
+        if is_wide and slower.block_needs_tf32(x, weight):
+            return self._decline(x, weight, slower.EXACT_LAYER.reason)
         try:
             layer = self.layer_for(filters[-1]) if self.pads_same else self.layer
             kept = x if self.keeps_x is None else self._keep(x, state, filters[-1])

@@ -43,6 +43,7 @@ class Stretch:
         self.sizes = [node for node in options if node.kind is Kind.SIZE]
         self.norms = [operation.norm for operation in operations if operation.norm is not None]
         layers = [operation for operation in operations if operation.name in ("conv", "linear")]
+        self.layers = [layer.node for layer in layers]
         self.geometries = [layer.options.get("geometry") for layer in layers]
         self.has_dropout = any(operation.name == "dropout" for operation in operations)
         self.has_linear_layers = any(operation.name == "linear" for operation in operations)
@@ -78,10 +79,21 @@ class Setting(NamedTuple):
     norms: Sequence[NormSettings]
     dtype: torch.dtype  # The network's.
     device: torch.device
-    is_autocast: bool = False
+    autocast: torch.dtype | None = None  # Its type, if it is on.
     trains: bool = False
     linear_may_use_tf32: bool = False  # Set only where there are linear layers.
     is_frozen: bool = False  # Layouts don't matter, and parameters are prepared only once.
+    is_small: bool = False  # The host sets the pace, so a slower kernel costs nothing.
+
+    @property
+    def is_narrowed(self) -> bool:
+        """Whether the network has autocast's type, where stock PyTorch keeps some float32."""
+        return self.autocast is self.dtype
+
+    @property
+    def is_widened(self) -> bool:
+        """Whether the network has float32, where stock PyTorch has autocast's type in places."""
+        return self.autocast is not None and not self.is_narrowed
 
 
 def norm_settings(eps: float, has_gamma: bool, has_beta: bool, mode: int) -> NormSettings:

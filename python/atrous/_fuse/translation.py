@@ -35,8 +35,8 @@ class Translation(Arithmetic):
         super().__init__(stretch, setting)
         self.layers: list[tuple[Extent, int]] = []  # Multiply-adds: positions, and of each.
         self.convolution_of_layer: list[int] = []  # A linear layer goes with the one before.
-        # A backward pass may read these where stock PyTorch's reads a copy or another result.
-        self.read_in_place_of_others: set[int] = set()
+        self.linear_layers: list[tuple[Extent, int]] = []
+        self.dense_layers: list[tuple[Node, Extent, slower.Phases]] = []
         self._norms = itertools.count()
 
     def run(self) -> None:
@@ -87,7 +87,7 @@ class Translation(Arithmetic):
     def _check_output(self, y: Signal) -> None:
         if y.fill is not None:
             self._refuse(Obstacle("its result is a constant", SHAPES))
-        elif y.precision is not Precision.SAME:
+        elif y.precision not in (Precision.SAME, Precision.NARROWER):
             self._refuse(AUTOCAST)
         elif y.layout is Layout.UNKNOWN and not self._setting.is_frozen:
             self._refuse(_LAYOUT)
@@ -126,7 +126,7 @@ class Translation(Arithmetic):
         self._refuse_if(slower.of_any_layer(dtype, device, shape))
         if len(self._stretch.operations) == 1:
             self._refuse_if(slower.of_a_lone_convolution(dtype, device, shape, geometry))
-        if self._setting.trains:
+        if self._setting.trains and not self._setting.is_small:
             self._refuse_if(slower.of_a_trained_layer(dtype, device, shape, geometry))
         dilation, left, right = found.layer[:3]
         found = found._replace(layer=Layer(dilation, left + padding[0], right + padding[1], pre))
@@ -139,8 +139,12 @@ class Translation(Arithmetic):
         if stride != 1:
             length = self.lengths.derive(convolutions.Form.output_length, found, x.length, shape[2])
         self.convolution_of_layer.append(len(self.layers))
-        self.layers.append((x.length if geometry.transposed else length, shape.numel()))
-        return Signal(y, shape[1 if geometry.transposed else 0], length)
+        positions = x.length if geometry.transposed else length
+        self.layers.append((positions, shape.numel()))
+        if geometry.groups == 1:
+            self.dense_layers.append((self._node, positions, slower.Phases.of(shape, geometry)))
+        channels = shape[1 if geometry.transposed else 0]
+        return Signal(y, channels, length, precision=self._precision_after_a_cast(x))
 
     def _linear(self, x: Signal, weight: Node, bias: Node | None) -> Signal:
         shape = self._tensor(weight).shape
@@ -148,15 +152,17 @@ class Translation(Arithmetic):
         setting = self._setting
         self._refuse_if(slower.of_any_layer(setting.dtype, setting.device, shape))
         self._refuse_if(
-            slower.of_a_linear_layer(
-                setting.dtype, setting.device, shape.numel(), setting.linear_may_use_tf32
-            )
+            slower.of_a_linear_layer(setting.dtype, setting.device, setting.linear_may_use_tf32)
         )
+        if not setting.is_small:
+            self._refuse_if(slower.of_a_large_linear_layer(setting.device, shape.numel()))
         self.picks.append((self._places[weight], _as_filters))
         self._pick(bias)
         self.convolution_of_layer.append(max(0, len(self.layers) - 1))
         y = self.graph.layer(Layer(), (*shape, 1), x.number, None, bias is not None)
-        return Signal(y, shape[0], x.length, True, Layout.CHANNELS_LAST)
+        self.linear_layers.append((x.length, shape.numel()))
+        precision = self._precision_after_a_cast(x)
+        return Signal(y, shape[0], x.length, True, Layout.CHANNELS_LAST, precision)
 
     def _pad(self, x: Signal, sides: tuple[Any, Any], mode: str) -> Signal:
         sizes = dict(zip(self._stretch.sizes, self._setting.sizes, strict=True))
@@ -164,10 +170,8 @@ class Translation(Arithmetic):
         if type(left) is not int or type(right) is not int or min(left, right) < 0:
             raise Refusal("it is negative on one side", "Crop with a slice.")
         y = self.graph.pad(self._in_rows(x), left, right, mode) if left or right else x.number
-        may_widen = mode != "constant" and self._setting.is_autocast
-        precision = Precision.UNSURE if may_widen and x.precision is Precision.SAME else x.precision
-        length = x.length.plus(left + right)
-        return x.laid_out_anew()._replace(number=y, length=length, precision=precision)
+        x = x if mode == "constant" else self._maybe_promoted(x)
+        return x.laid_out_anew()._replace(number=y, length=x.length.plus(left + right))
 
     def _crop(self, x: Signal, sides: tuple[int, int]) -> Signal:
         if not any(sides):
@@ -231,6 +235,8 @@ class Translation(Arithmetic):
         number = x.number if shared else self._in_rows(x)
         self._pick(weight)
         y = self.graph.activate(number, Activation(_layer.PRELU, 0.0), shared)
+        if self._setting.is_widened:
+            return x._replace(number=y, precision=self._precision_after_a_cast(x))
         return self._maybe_wider(x)._replace(number=y)
 
     def _snake(self, x: Signal, alpha: Node, beta: Node, eps: float) -> Signal:
@@ -288,7 +294,7 @@ class Translation(Arithmetic):
         self, x: Signal, statistics: int, groups: int, eps: float, *affine: Node | None
     ) -> Signal:
         types = {self._tensor(parameter).dtype for parameter in affine if parameter is not None}
-        if types - {self._setting.dtype} and not self._setting.is_autocast:
+        if types - {self._setting.dtype} and self._setting.autocast is None:
             self._refuse(Obstacle("its parameters have another type", "Convert them too."))
         self._pick(*affine)
         norm = Norm(float(eps), *(parameter is not None for parameter in affine))
