@@ -20,9 +20,7 @@ Tiling choose_tiles(const ConvJob& job) {
   constexpr int64_t wanted_tasks = 64;
   constexpr int64_t shared_length = 64;
   const int64_t outputs = job.shape.out_channels * job.shape.out_phases();
-  // Each tile reads all weights anew, and a wide layer has blocks to share among threads.
-  const bool is_wide = outputs > max_block_channels && job.shape.out_length > shared_length;
-  const int64_t smallest = is_wide ? 384 : 192;
+  constexpr int64_t smallest = 192;  // Each tile reads all weights anew.
   constexpr int64_t largest = 768;
   const ConvShape& shape = job.shape;
   const Partition blocks(outputs, max_block_channels);
@@ -42,7 +40,7 @@ Partition choose_blocks(const ConvJob& job, const Tiling& tiles) {
   const int64_t for_floats = job.input.kernel_size < 3 ? 64 : 32;
   const int64_t worthwhile = DirectForm::multiplies_pairs(job) ? 2 * for_floats : for_floats;
   // Rows that share a tile are staged one by one, for each tap.
-  const int64_t smallest = tiles.largest().samples.size > 1 ? max_block_channels : worthwhile;
+  const int64_t smallest = tiles.largest().samples.size > 1 ? 128 : worthwhile;
   const int64_t for_threads =
       ceil_div(job.shape.out_channels * phases * tiles.count(), wanted_tasks);
   const int64_t for_cache = 2 * max_block_sums / tiles.largest().size();

@@ -9,7 +9,7 @@ namespace atrous::cpu {
 /// caller keeps them, or else a chunk at a time from a copy.
 class DirectForm {
  public:
-  static constexpr int64_t max_block_channels = 128;
+  static constexpr int64_t max_block_channels = 256;
 
   /// Whether bfloat16 operands go to the CPU's own instructions, two at a time.
   static bool multiplies_pairs(const ConvJob& job);
