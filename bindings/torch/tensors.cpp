@@ -1,6 +1,9 @@
 #include "tensors.hpp"
 
+#include <sys/mman.h>
+
 #include <algorithm>
+#include <memory>
 
 #include "cuda_obstacle.hpp"
 
@@ -19,6 +22,13 @@ std::string text_of(Place place) {
 
 void copy(const Tensor& target, const Tensor& source) {
   TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(target.get(), source.get(), 0));
+}
+
+/// malloc often gives large blocks back to the system, and then each call faults their pages in.
+void prefer_huge_pages(void* data, std::size_t bytes) {
+  constexpr std::size_t huge_page = std::size_t{2} << 20;
+  if (std::align(huge_page, huge_page, data, bytes) == nullptr) return;
+  madvise(data, bytes / huge_page * huge_page, MADV_HUGEPAGE);  // A refusal costs only speed.
 }
 
 }  // namespace
@@ -83,7 +93,11 @@ Tensor allocate(Place place, Shape shape, std::int32_t dtype) {
     refuse_allocation(place,
                       static_cast<std::int64_t>(elements * aoti_torch_dtype_element_size(dtype)));
   }
-  return Tensor(handle);
+  Tensor tensor(handle);
+  if (!place.is_cuda()) {
+    prefer_huge_pages(tensor.data_ptr(), tensor.numel() * aoti_torch_dtype_element_size(dtype));
+  }
+  return tensor;
 }
 
 void Views::check(const char* name, const Tensor& tensor, Shape shape) const {
