@@ -2,14 +2,16 @@
 
 import pytest
 import torch
-from fuse_checks import conv, signal
+from fuse_checks import assert_same_in_both_modes, build, conv, norm, signal
 from fuse_oracle import Twins
+from test_fuse_patterns import SPELLINGS
 from test_fuse_steps import SIDES, around
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from towers import convnext_stack
 
 import atrous
+from atrous._fuse import slower
 
 pytestmark = pytest.mark.usefixtures("no_tf32")
 
@@ -81,8 +83,10 @@ def test_layers_among_exact_linear_ones_are_left_on_a_small_input(is_large, monk
         (256, [3, 3], 32, False),
         (256, [3, 3], 31, True),
         (256, [3, 1], 32, False),
-        (256, [1], 32, True),
-        (256, [3], 32, False),
+        (256, [1], 127, False),
+        (256, [1], 128, True),
+        (256, [3], 128, False),
+        (1024, [3], 1, True),
     ],
 )
 def test_wide_layers_are_left_while_tf32_is_off(
@@ -101,9 +105,34 @@ def test_wide_layers_are_left_while_tf32_is_off(
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("channels", [256, 512])
+def test_short_rows_without_tf32_train_in_pytorch_from_512_channels(channels):
+    first, second = (conv(inputs=channels, outputs=channels) for _ in range(2))
+    twins = Twins(nn.Sequential(first, nn.GELU(), second).cuda())
+    x = signal(20, channels).cuda()
+    torch.testing.assert_close(twins.fused(x), twins.stock(x))
+    assert ("or allow TF32" in twins.report()) == (channels == 512)
+
+
+@pytest.mark.parametrize("name", sorted(SPELLINGS.keys() - {"check_the_input"}))  # Not captured.
+def test_a_block_that_is_left_runs_as_written(name, monkeypatch):
+    def leave_the_layers(stretch, setting, divide):
+        return divide(dict.fromkeys(stretch.layers, slower.EXACT_LAYER))
+
+    monkeypatch.setattr("atrous._fuse.networks.plan_for", leave_the_layers)
+    layers = {"norm": norm(), "conv": conv(), "valid": conv(padding=0), "wide": conv(padding=4)}
+    before = conv(), nn.Tanh(), conv(), nn.Tanh()
+    twins = Twins(nn.Sequential(*before, build(SPELLINGS[name], **layers), nn.Tanh(), conv()))
+    assert_same_in_both_modes(twins.stock, twins.fused, signal())
+    assert "Latest call: 0.0%" in twins.report()
+    assert "or allow TF32" in twins.report()
+    assert atrous.last_backend() == "pytorch"
+
+
+@pytest.mark.gpu
 def test_a_checkpoint_repeats_a_wide_block_after_the_tf32_switch_moves(monkeypatch):
-    twins = Twins(nn.Sequential(nn.ReLU(), conv(inputs=256, outputs=256)).cuda())
-    x, gradients = signal(20, 256).cuda().requires_grad_(), []
+    twins = Twins(nn.Sequential(nn.ReLU(), conv(inputs=1024, outputs=256)).cuda())
+    x, gradients = signal(20, 1024).cuda().requires_grad_(), []
     for model in (twins.stock, twins.fused):
         monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
         y = checkpoint(model, x, use_reentrant=False)

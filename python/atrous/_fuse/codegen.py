@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from atrous._backends import note_stock
+from atrous._fuse import slower
 from atrous._fuse.graph import Graph, Kind, Node, Obstacle
 from atrous._fuse.matching import Block, may_change
 from atrous._fuse.networks import NetworkStep
@@ -49,6 +51,8 @@ class Body:
         """It returns the first argument of `result`."""
         steps = self._finder.find(parts, self._excluded)
         self._dead = _last_uses([part for step in steps for part in _parts_of(step)], result)
+        if any(why in slower.AS_A_BLOCK_TOO for why in self._excluded.values()):
+            self.lines.append(f"{self._source.name(note_stock)}()")
         for step in steps:
             self.lines += self._region(step) if isinstance(step, Region) else self._parts([step])
         self.lines.append(f"return {self._source.render(result.source)}")
@@ -118,15 +122,21 @@ class Body:
 
     def _single(self, node: Node) -> list[str]:
         lines = self._stock([node], [node])
-        if node.kind is Kind.OTHER_CONV:
-            conv, name = node.detail, self._source.name
-            site = self._sites[node] = stock_site(node, self._excluded, self._owner)
-            tensors = self._source.render((conv.weight, node.source if conv.transposed else node))
-            lines.append(f"{name(note_stock_convolution)}({name(site)}, *{tensors})")
-        return lines
+        return [*lines, self._note(node, node)] if node.kind is Kind.OTHER_CONV else lines
+
+    def _note(self, node: Node, result: Node) -> str:
+        """That PyTorch ran this convolution, whose output is in `result`'s variable."""
+        conv, name = node.detail, self._source.name
+        site = self._sites[result] = stock_site(node, self._excluded, self._owner)
+        tensors = self._source.render((conv.weight, node.source if conv.transposed else result))
+        return f"{name(note_stock_convolution)}({name(site)}, *{tensors})"
 
     def _block(self, block: Block) -> list[str]:
         nodes, mid = block.nodes, _activation(block.mid)
+        if self._excluded.get(block.conv) in slower.AS_A_BLOCK_TOO:  # Declining takes time.
+            lines = self._stock(nodes, nodes)
+            lines.insert(nodes.index(block.conv) + 1, self._note(block.conv, block.y))
+            return lines
         add = None if block.residual is None else block.add
         # Without a sum, `mid` runs as `post`, whose backward pass repeats no convolution.
         last = Layer(post=mid)

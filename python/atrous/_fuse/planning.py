@@ -25,9 +25,18 @@ Divide = Callable[[dict[Node, Obstacle]], Any]
 class Choice(ABC):
     """Between plans, by what may change from call to call."""
 
-    @abstractmethod
+    _latest: tuple[list[torch.Size], Any] = [], None
+
     def choose(self, signals: Sequence[Tensor]) -> Any:
         """As `plan_for` gives."""
+        known, choice = self._latest
+        if (shapes := [x.shape for x in signals]) != known:
+            choice = self._for_shapes(batch_of(signals), shapes)
+            self._latest = shapes, choice
+        return choice
+
+    @abstractmethod
+    def _for_shapes(self, batch: int, shapes: list[torch.Size]) -> Any: ...
 
 
 def plan_for(stretch: Stretch, setting: Setting, divide: Divide) -> Any:
@@ -61,9 +70,9 @@ class _BySize(Choice):
             self._weights[extent] += count
         self._most_work, self._small, self._large = most_work, small, large
 
-    def choose(self, signals: Sequence[Tensor]) -> Any:
-        lengths = self._lengths.evaluate(list(self._weights), [x.shape for x in signals])
-        work = batch_of(signals) * sum(map(operator.mul, lengths, self._weights.values()))
+    def _for_shapes(self, batch: int, shapes: list[torch.Size]) -> Any:
+        lengths = self._lengths.evaluate(list(self._weights), shapes)
+        work = batch * sum(map(operator.mul, lengths, self._weights.values()))
         return self._small if work <= self._most_work else self._large
 
 
@@ -75,10 +84,10 @@ class _ByPrecision(Choice):
         self._plan, self._divide = plan, divide
 
     def choose(self, signals: Sequence[Tensor]) -> Any:
-        if cudnn_uses_tf32():
-            return self._plan
-        batch, extents = batch_of(signals), [extent for _, extent, _ in self._layers]
-        lengths = self._plan.lengths.evaluate(extents, [x.shape for x in signals])
+        return self._plan if cudnn_uses_tf32() else super().choose(signals)
+
+    def _for_shapes(self, batch: int, shapes: list[torch.Size]) -> Any:
+        lengths = self._plan.lengths.evaluate([extent for _, extent, _ in self._layers], shapes)
         slow = {
             node: slower.EXACT_LAYER
             for (node, _, phases), length in zip(self._layers, lengths, strict=True)

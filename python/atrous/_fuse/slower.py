@@ -18,6 +18,7 @@ _SHORT_ROW, _LARGE_BATCH = 16, 16
 _WIDE = 512  # Channels.
 LEAST_TO_NEED_TF32 = 256  # Channels, on both sides.
 _FILLS_A_GPU = 2**21  # Output values.
+_WORTH_DECLINING = 2**31  # Multiply-adds. Handing a lone block back takes the host's time.
 _MOST_LINEAR_WEIGHTS = 2**20
 TF32_GAIN = 10  # Over float32 arithmetic.
 
@@ -35,6 +36,7 @@ EXACT_LINEAR = Obstacle(
     "PyTorch is faster in float32 without TF32",
     "Use float16 or bfloat16, or allow TF32 for both convolutions and matrix products.",
 )
+AS_A_BLOCK_TOO = SCRAPS, EXACT_LAYER  # After other obstacles to a network, a block still pays.
 
 
 def advice_for(reason: str) -> str | None:
@@ -124,14 +126,20 @@ class Phases(NamedTuple):
 
     def needs_tf32(self, positions: int, trains: bool) -> bool:
         """Without it, each tile takes three turns for each 8 inputs, however few the taps."""
-        most_taps = 2 + trains if max(self.outputs, self.inputs) >= _WIDE else 1
+        if not self.may_need_tf32:
+            return False
         is_short = positions * self.outputs < _FILLS_A_GPU
-        return self.may_need_tf32 and (self.taps <= most_taps or is_short)
+        if max(self.outputs, self.inputs) >= _WIDE:
+            return is_short or self.taps <= 2 + trains
+        return not trains if is_short else self.taps == 1  # A step saves more of the host's time.
 
 
 def block_needs_tf32(x: Tensor, weight: Tensor) -> bool:
     """And doesn't get it."""
     if not (x.is_cuda and x.dtype is torch.float32 and x.dim() == 3) or cudnn_uses_tf32():
         return False
+    phases, positions = Phases(*weight.shape), x.size(0) * x.size(2)
+    if phases.inputs < 2 * _WIDE and positions * weight.numel() < _WORTH_DECLINING:
+        return False
     trains = torch.is_grad_enabled() and (weight.requires_grad or x.requires_grad)
-    return Phases(*weight.shape).needs_tf32(x.size(0) * x.size(2), trains)
+    return phases.needs_tf32(positions, trains)
