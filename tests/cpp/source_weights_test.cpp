@@ -9,8 +9,15 @@ namespace {
 pass::Derivation random_derivation(Random& random) {
   const int64_t phases = random.pick({1, 2, 3, 4, 5, 8, 13, 20});
   const int64_t taps = phases == 1 ? random.pick({1, 3, 15}) : random.between(1, 3);
-  return {.in_channels = random.between(1, random.pick({4, 50, 150})),
-          .out_channels = random.between(1, random.pick({4, 40})),
+  int64_t inputs = random.between(1, random.pick({4, 50, 150}));
+  int64_t outputs = random.between(1, random.pick({4, 40}));
+  if (random.between(0, 9) == 0) {  // The direct form's largest blocks, in one direction.
+    inputs = 2;
+    outputs = random.between(2100, 2400) / phases;
+    if (random.coin()) std::swap(inputs, outputs);
+  }
+  return {.in_channels = inputs,
+          .out_channels = outputs,
           .kernel_size = taps * phases,
           .is_transposed = phases > 1 && random.coin(),
           .period = phases,

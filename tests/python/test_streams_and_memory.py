@@ -1,11 +1,15 @@
 """Streams, CUDA graphs, host threads and allocations."""
 
 import gc
+import re
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
 from block_models import assert_close, assert_identical, assert_same_step, make_pair, step
+
+import atrous
 
 pytestmark = pytest.mark.usefixtures("no_tf32")
 
@@ -87,6 +91,17 @@ def test_cpu_allocates_nothing_of_activation_size_but_y():
         block(x)
     sizes = [event.self_cpu_memory_usage for event in profile.events()]
     assert x.nbytes <= max(sizes) <= sum(size for size in sizes if size > 0) < 1.2 * x.nbytes
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="has none")
+def test_a_large_cpu_output_asks_for_huge_pages():
+    x = torch.ones(1, 1, 2**17)
+    y = atrous.conv_block(x, torch.full((80, 1, 1), 2.0))
+    assert (y == 2).all()
+    maps = Path("/proc/self/smaps").read_text()
+    ranges = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", maps, re.DOTALL | re.MULTILINE)
+    advised = [range(int(a, 16), int(b, 16)) for a, b, flags in ranges if "hg" in flags.split()]
+    assert any(y.data_ptr() + y.nbytes // 2 in pages for pages in advised)
 
 
 def test_many_lengths_leave_nothing_behind(gpu_target):
