@@ -1,6 +1,15 @@
 #include "cpu/conv_job.hpp"
 
 namespace atrous::cpu {
+namespace {
+
+ConvShape::Gaps gaps_of(const pass::Derivation& source) {
+  if (source.phases == source.period) return {};
+  return {source.first_phase, source.period - source.phases,
+          source.kernel_size - source.taps * source.phases};
+}
+
+}  // namespace
 
 pass::Derivation plain_source(const Problem& problem, Array weight, Array bias) {
   return {.source = weight,
@@ -12,7 +21,8 @@ pass::Derivation plain_source(const Problem& problem, Array weight, Array bias) 
 ConvJob forward_job(const Microkernels& micro, const Problem& problem,
                     const pass::Derivation& source, Signal x, const ChannelNorm* norm) {
   const ConvShape shape{problem.batch,           source.in_channels,   source.out_channels,
-                        problem.output_length(), source.is_transposed, source.phases};
+                        problem.output_length(), source.is_transposed, source.phases,
+                        gaps_of(source)};
   return {micro, forward_input(problem, x, norm), shape};
 }
 
@@ -26,7 +36,8 @@ ConvJob input_gradient_job(const Microkernels& micro, const Problem& problem,
       .dilation = problem.dilation,
       .pad_left = (problem.kernel_size - 1) * problem.dilation - problem.pad_left};
   const ConvShape shape{problem.batch,  source.out_channels,   source.in_channels,
-                        problem.length, !source.is_transposed, source.phases};
+                        problem.length, !source.is_transposed, source.phases,
+                        gaps_of(source)};
   return {micro, input, shape};
 }
 

@@ -22,7 +22,22 @@ struct ConvShape {
   /// Each tap of a filter is this many neighbouring values. Each value has a whole set of the
   /// signal's channels to itself: of the output if `transposed`, and else of the input.
   int64_t phases = 1;
+  /// A layer whose phases have unequal numbers of taps runs as two jobs. Each skips the other's
+  /// values: this many at the start of a filter, between its taps, and in all.
+  struct Gaps {
+    int64_t first = 0;
+    int64_t between = 0;
+    int64_t total = 0;
+  } gaps{};
 
+  [[nodiscard]] bool has_gaps() const { return gaps.total > 0; }
+  [[nodiscard]] bool has_phases() const { return phases > 1 || has_gaps(); }
+  /// Where a tap's first value lies in its filter.
+  [[nodiscard]] int64_t place_of(int64_t tap) const {
+    return gaps.first + tap * (phases + gaps.between);
+  }
+  /// The room that a filter's taps take. With gaps, they must be all of them.
+  [[nodiscard]] int64_t room_of(int64_t taps) const { return taps * phases + gaps.total; }
   [[nodiscard]] int64_t in_phases() const { return transposed ? 1 : phases; }
   [[nodiscard]] int64_t out_phases() const { return transposed ? phases : 1; }
 };
@@ -33,16 +48,17 @@ struct ConvJob {
   ConvShape shape;
 
   [[nodiscard]] int64_t filter_size() const { return input.kernel_size * shape.phases; }
+  [[nodiscard]] int64_t filter_stride() const { return shape.room_of(input.kernel_size); }
   /// The weights from this filter's `tap` on, which counts in the caller's order.
   [[nodiscard]] Array filter(Array weight, int64_t output, int64_t channel, int64_t tap = 0) const {
     const int64_t index = shape.transposed ? channel * shape.out_channels + output
                                            : output * shape.in_channels + channel;
-    const int64_t bytes = (index * filter_size() + tap * shape.phases) * size_of(weight.type);
+    const int64_t bytes = (index * filter_stride() + tap * shape.phases) * size_of(weight.type);
     return {static_cast<const std::byte*>(weight.data) + bytes, weight.type};
   }
   /// The distance between the rows of the caller's weights.
   [[nodiscard]] int64_t weight_stride() const {
-    return (shape.transposed ? shape.out_channels : shape.in_channels) * filter_size();
+    return (shape.transposed ? shape.out_channels : shape.in_channels) * filter_stride();
   }
   /// Queues what `stage_weights` would read.
   void prefetch_weights(Array first, int64_t rows, int64_t length, Prefetcher& prefetcher) const {
@@ -63,15 +79,17 @@ struct ConvJob {
                    staged + phase * channels.size * stager.channel_stride());
     }
   }
-  /// Calls visit(offset, tap) for what `stage_input` staged, in the order of an output's weights.
+  /// Calls visit(offset, tap, index) for what `stage_input` staged, and its index among an output's
+  /// weights, in their order.
   template <class Visit>
   void for_each_step(const Stager& stager, int64_t channels, int64_t taps,
                      const Visit& visit) const {
     const int64_t rows = shape.in_phases() * channels;
     for (int64_t channel = 0; channel < channels; ++channel) {
       for (int64_t tap = 0; tap < taps; ++tap) {
+        int64_t index = channel * shape.room_of(taps) + shape.place_of(tap);
         for (int64_t row = channel; row < rows; row += channels)
-          visit(stager.offset(row, tap), tap);
+          visit(stager.offset(row, tap), tap, index++);
       }
     }
   }

@@ -5,7 +5,7 @@ namespace {
 
 Convolution::Form choose_form(const ConvJob& job) {
   if (DotForm::is_faster(job)) return DotForm(job);
-  if (job.shape.phases > 1) return DirectForm(job);
+  if (job.shape.has_phases()) return DirectForm(job);
   if (const auto plan = plan_spectral_form(job)) return SpectralForm(job, *plan);
   return DirectForm(job);
 }

@@ -55,14 +55,20 @@ Partition choose_chunks(const ConvJob& job, const Stager& stager, bool has_pairs
   const int64_t taps = job.input.kernel_size;
   if (taps > max_chunk_taps) return {channels, 1};
   const int64_t phases = job.shape.in_phases();
+  // Gaps are copied with the weights.
+  const int64_t for_copies = job.shape.has_gaps()
+                                 ? max_chunk_steps * job.shape.out_phases() / job.filter_stride()
+                                 : channels;
   if (has_pairs) {
     const int64_t steps =
         std::min(2 * max_column_floats / job.micro.conv_tile_positions, max_chunk_steps);
-    return {channels, std::max<int64_t>(steps / (taps * phases) / 2, 1) * 2, 2};
+    return {channels, std::max<int64_t>(std::min(steps / (taps * phases), for_copies) / 2, 1) * 2,
+            2};
   }
   const int64_t window = job.micro.conv_tile_positions + line_floats;
   const int64_t column = window + (taps - 1) * std::min(window, stager.tap_stride());
-  return {channels, std::min(max_column_floats / column, max_chunk_steps / taps) / phases};
+  const int64_t for_steps = std::min(max_column_floats / column, max_chunk_steps / taps) / phases;
+  return {channels, std::min(for_steps, for_copies)};
 }
 
 }  // namespace
@@ -125,7 +131,7 @@ DirectForm::Task::Task(const DirectForm& form, Tile tile, Range block, Array wei
       rows_(block.size * job_.shape.out_phases()),
       sums_stride_(padded_stride(tile.size())) {
   const int64_t channels = form.channel_chunks_.part_size();
-  const int64_t taps = form.tap_chunks_.part_size() * job_.shape.phases;
+  const int64_t taps = job_.shape.room_of(form.tap_chunks_.part_size());
   const int64_t sums = round_up(rows_, micro_.conv_tile_channels) * sums_stride_;
   const int64_t staged = job_.shape.in_phases() * channels * form.stager_.channel_stride();
   const int64_t weights = job_.shape.transposed ? (channels + 2) * padded_stride(block.size * taps)
@@ -145,7 +151,7 @@ DirectForm::Task::Weights DirectForm::Task::forward_weights(Range channels, Rang
             job_.filter(weight_, block_.first, channels.end()).data,
             job_.weight_stride() / values_in_word, 0};
   }
-  const int64_t length = channels.size * taps.size * job_.shape.phases;
+  const int64_t length = channels.size * job_.shape.room_of(taps.size);
   const int64_t stride = padded_stride(length);
   job_.stage_weights(first, block_.size, length, staged_weights_, stride);
   if (form_.has_pairs_) micro_.bf16->narrow(staged_weights_, block_.size * stride, staged_weights_);
@@ -156,7 +162,7 @@ DirectForm::Task::Weights DirectForm::Task::forward_weights(Range channels, Rang
 /// In place, the rows of a chunk would often fall into the same sets of a cache.
 DirectForm::Task::Weights DirectForm::Task::transposed_weights(Range channels, Range taps) const {
   const int64_t kernel_size = job_.input.kernel_size;
-  const int64_t length = rows_ * taps.size;
+  const int64_t length = block_.size * job_.shape.room_of(taps.size);
   const int64_t stride = padded_stride(length);
   const auto first_of = [&](int64_t channel) {
     return job_.filter(weight_, block_.first, channels.first + channel, kernel_size - taps.end());
@@ -177,7 +183,7 @@ DirectForm::Task::Weights DirectForm::Task::transposed_weights(Range channels, R
                  {staged_weights_, 0, 0, taps.size});
   }
   return {reinterpret_cast<const std::byte*>(staged_weights_), staged_weights_,
-          taps.size * job_.shape.phases, stride};
+          job_.shape.room_of(taps.size), stride};
 }
 
 void DirectForm::Task::list_rows(const Weights& weights) {
@@ -215,7 +221,7 @@ void DirectForm::Task::list_steps(int64_t channels, int64_t taps, Range live,
     // A pair is one tap of two channels.
     for (int64_t channel = 0, row = 0; channel < channels; channel += has_pairs ? 2 : 1, ++row) {
       for (int64_t tap = live.first; tap < live.end(); ++tap) {
-        const int64_t word = row * weights.channel_stride + (taps - 1 - tap) * job_.shape.phases;
+        const int64_t word = row * weights.channel_stride + job_.shape.place_of(taps - 1 - tap);
         if (has_pairs) {
           add_pair(stager.offset(channel, tap), stager.offset(channel + 1, tap), word);
         } else {
@@ -226,17 +232,15 @@ void DirectForm::Task::list_steps(int64_t channels, int64_t taps, Range live,
     return;
   }
   // A pair is two neighbours in memory: of one filter, or its last value and the next one's first.
-  int64_t index = 0;
   std::int32_t previous = 0;
   bool previous_is_live = false;
-  job_.for_each_step(stager, channels, taps, [&](std::int32_t input, int64_t tap) {
+  job_.for_each_step(stager, channels, taps, [&](std::int32_t input, int64_t tap, int64_t index) {
     const bool is_live = tap >= live.first && tap < live.end();
     if (!has_pairs && is_live) add_step(input, index);
     if (has_pairs && index % 2 == 1 && (is_live || previous_is_live))
       add_pair(previous, input, index / 2);
     previous = input;
     previous_is_live = is_live;
-    ++index;
   });
 }
 
@@ -286,6 +290,7 @@ void DirectForm::Task::add(Range channels, Range taps, Prefetcher prefetcher) {
 bool DirectForm::multiplies_pairs(const ConvJob& job) {
   const int64_t taps = job.input.kernel_size;
   const int64_t run = job.shape.transposed ? job.shape.in_channels : job.weight_stride();
+  if (job.shape.has_gaps() && !job.shape.transposed) return false;
   // Pairing the input costs as much as multiplying it for a few outputs.
   return job.micro.bf16 != nullptr && job.input.type == DataType::bf16 && run % 2 == 0 &&
          taps <= max_chunk_taps &&
@@ -330,7 +335,7 @@ void DirectForm::sum(int64_t tile_index, Range outputs, Array weight,
         input.prefetch(tile, next, prefetcher, in_phases);
         if (job_.shape.transposed && tap_chunks_.count() == 1) {
           job_.prefetch_weights(job_.filter(weight, block.first, next.first), next.size,
-                                block.size * job_.filter_size(), prefetcher);
+                                block.size * job_.filter_stride(), prefetcher);
         }
       } else {
         for (const Signal& signal : epilogue.touched)

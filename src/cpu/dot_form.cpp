@@ -17,7 +17,7 @@ bool DotForm::is_faster(const ConvJob& job) {
   const ConvShape& shape = job.shape;
   const int64_t positions = shape.batch * shape.out_length;
 
-  if (shape.transposed || job.filter_size() > max_filter_size) return false;
+  if (shape.transposed || shape.has_gaps() || job.filter_size() > max_filter_size) return false;
   // Adding up each output's lanes needs a long filter to pay.
   return positions > 0 && positions <= job.micro.lanes * 3 / 4 &&
          job.weight_stride() >= 8 * job.micro.lanes;
@@ -43,7 +43,7 @@ void DotForm::gather(Range channels, float* columns) const {
   std::array<std::int32_t, chunk_channels * max_filter_size + max_lanes> offsets;
   std::int32_t* offset = offsets.data();
   job_.for_each_step(stager_, channels.size, taps,
-                     [&](std::int32_t input, int64_t /*tap*/) { *offset++ = input; });
+                     [&](std::int32_t input, auto... /*place*/) { *offset++ = input; });
   std::fill_n(offset, max_lanes, static_cast<std::int32_t>(zeros));
   job_.micro.transpose({staged, 0, offsets.data(), offset - offsets.data(), tile_.size(),
                         columns + channels.first * job_.filter_size(), column_stride_});

@@ -111,12 +111,15 @@ const Kernels* kernels_of() {
 
 }  // namespace
 
-bool can_read_source(const pass::Derivation& derivation) {
-  // Phases rule out the spectral form, which longer filters need.
-  constexpr int64_t max_phase_taps = 4;
+bool should_read_source(const pass::Derivation& derivation, int64_t positions) {
   if (derivation.period == 1) return !derivation.is_transposed;
-  return derivation.phases == derivation.period && derivation.taps <= max_phase_taps &&
-         derivation.kernel_size <= max_phased_filter;
+  if (derivation.kernel_size > max_phased_filter) return false;
+  // On many positions, longer filters need the spectral form, and uneven ones bfloat16's pairs.
+  constexpr int64_t max_phase_taps = 4;
+  constexpr int64_t few_positions = 1024;
+  const bool loses_nothing =
+      derivation.phases == derivation.period && derivation.taps <= max_phase_taps;
+  return loses_nothing || positions <= few_positions;
 }
 
 std::unique_ptr<const Kernels> source_kernels(Backend backend, const pass::Derivation& derivation) {

@@ -9,8 +9,8 @@
 // as long as using them.
 namespace atrous::cpu {
 
-/// Looks at none of the derivation's arrays.
-bool can_read_source(const pass::Derivation& derivation);
+/// For a layer that gives this many positions in all. Looks at none of the derivation's arrays.
+bool should_read_source(const pass::Derivation& derivation, std::int64_t positions);
 
 /// Kernels for the layer that `derivation` would make. They take its arrays in place of a call's
 /// weight and bias, and give the gradients of those arrays, for which it must have no norm. The

@@ -198,7 +198,7 @@ std::optional<SpectralGradientPlan> plan_spectral_gradient(const ConvJob& job) {
   const ConvInput& input = job.input;
   // A tap that reads only padding must get exactly zero.
   const bool all_taps_are_live = input.live_taps({0, shape.out_length}).size == input.kernel_size;
-  if (shape.batch == 0 || shape.phases > 1 || !all_taps_are_live) return {};
+  if (shape.batch == 0 || shape.has_phases() || !all_taps_are_live) return {};
   const bool has_pairs = input.type == DataType::bf16 && job.micro.bf16 != nullptr;
   double least =
       static_cast<double>(shape.batch * shape.out_length) *

@@ -21,6 +21,22 @@ int64_t tiles_per_share(const ConvJob& job, const Tiling& tiles, int64_t blocks)
                   ceil_div(least_positions, tiles.largest().size()));
 }
 
+/// Each output's `sums` are those of whole filters.
+void write_between_gaps(const ConvJob& job, ChannelSums sums, int64_t filters,
+                        MutableArray target) {
+  const ConvShape& shape = job.shape;
+  const int64_t size = job.filter_size();
+  const int64_t stride = job.filter_stride();
+  for (int64_t output = 0; output < sums.channels; ++output) {
+    for (int64_t value = 0; value < size; ++value) {
+      const float* const row = sums.data + output * sums.channel_stride + value;
+      const int64_t first = output * job.weight_stride() + shape.place_of(value / shape.phases) +
+                            value % shape.phases;
+      for (int64_t i = 0; i < filters; ++i) write(target, first + i * stride, row[i * size]);
+    }
+  }
+}
+
 }  // namespace
 
 WeightGradient::WeightGradient(const ConvJob& job, const ConvInput& dy, MutableArray dweight,
@@ -191,6 +207,10 @@ void WeightGradient::write_weights(const Block& block, int64_t panel, const floa
 
   // A block has all taps or one channel, so an output's steps are adjacent in dweight too.
   const Array first = job_.filter(dweight_, outputs.first, block.channels.first, block.taps.first);
+  if (job_.shape.has_gaps()) {
+    return write_between_gaps(job_, {rows, outputs.size, stride}, block.channels.size,
+                              {const_cast<void*>(first.data), first.type});
+  }
   ForwardEpilogue copy{};
   copy.y = {const_cast<void*>(first.data), 0};
   copy.y_channel_stride = job_.weight_stride();

@@ -203,8 +203,10 @@ Plan::Plan(std::shared_ptr<const Program> shared_program, const NetworkShape& ne
   ranges = Ranges(*program, shape.lengths);
   place_inputs_and_outputs(*this);
   lay_out(context);
-  const Deriving deriving = deriving_on(context.device, chain_kernels != nullptr);
-  if (shape.batch > 0) derived_bytes = graph::derived_bytes(*program, shape.type, deriving);
+  if (context.device == Device::cpu && chain_kernels == nullptr) {
+    source_reading = choose_source_reading(*program, ranges, shape.batch);
+  }
+  if (shape.batch > 0) derived_bytes = graph::derived_bytes(*program, shape.type, source_reading);
   if (context.device != Device::cpu || chain_kernels != nullptr || wide_kernels != nullptr) return;
   of_one_sample = plan_one_sample(*this, context);
   if (of_one_sample) arena_bytes = scratch_bytes = 0;

@@ -9,6 +9,7 @@
 #include "graph/chain_launch.hpp"
 #include "graph/program.hpp"
 #include "graph/ranges.hpp"
+#include "graph/weights.hpp"
 #include "graph/wide_launch.hpp"
 #include "network_kernels.hpp"
 
@@ -89,6 +90,7 @@ struct Plan {
   // The workspace holds the arena, the derived weights, the packed weights, and the
   // kernels' own workspace.
   std::size_t arena_bytes = 0;
+  SourceReading source_reading;
   std::size_t derived_bytes = 0;
   std::size_t packed_bytes = 0;
   std::size_t scratch_bytes = 0;

@@ -56,7 +56,7 @@ void run(const Plan& plan, const NetworkArgs& args, const Context& context) {
   std::byte* const derived = arena + plan.arena_bytes;
   std::byte* const packed = derived + plan.derived_bytes;
   const ProgramWeights weights(*plan.program, args.weights, plan.shape.type, derived,
-                               deriving_on(context.device, plan.chain_kernels != nullptr));
+                               plan.source_reading);
   const Runner runner(plan, args, weights.of_layers,
                       {.arena = arena, .packed = packed, .scratch = packed + plan.packed_bytes},
                       context, {}, weights.unmade);

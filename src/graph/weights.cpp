@@ -16,9 +16,8 @@ std::size_t weight_bytes(const Layer& layer, DataType type) {
 }
 std::size_t bias_bytes(const Layer& layer) { return room_for(layer.out_channels, DataType::f32); }
 
-bool takes_room(const LayerSource& source, Deriving deriving) {
-  return source.derivation &&
-         (deriving != Deriving::unless_cpu_can_read || !cpu::can_read_source(*source.derivation));
+bool takes_room(const Program& program, int layer, const SourceReading& reading) {
+  return program.sources[layer].derivation && (reading.casts || !reading.has(layer));
 }
 
 /// Copies the derivation's source to its weight's place, as it is.
@@ -49,10 +48,24 @@ void check_weights(const Program& program, std::span<const LayerWeights> given) 
   }
 }
 
-std::size_t derived_bytes(const Program& program, DataType type, Deriving deriving) {
+SourceReading choose_source_reading(const Program& program, const Ranges& ranges, int64_t batch,
+                                    bool casts) {
+  SourceReading reading{std::vector<bool>(program.layers.size()), casts};
+  for (const Operation& operation : program.operations) {
+    if (!operation.layer) continue;
+    const auto& derivation = program.sources[*operation.layer].derivation;
+    // A cast has room for only the layer's own taps.
+    if (!derivation || (casts && derivation->phases < derivation->period)) continue;
+    reading.layers[*operation.layer] =
+        cpu::should_read_source(*derivation, batch * ranges.needed(operation.result).size());
+  }
+  return reading;
+}
+
+std::size_t derived_bytes(const Program& program, DataType type, const SourceReading& reading) {
   std::size_t bytes = 0;
   for (const Operation& operation : program.operations) {
-    if (!operation.layer || !takes_room(program.sources[*operation.layer], deriving)) continue;
+    if (!operation.layer || !takes_room(program, *operation.layer, reading)) continue;
     const Layer& layer = program.layer_of(operation);
     bytes += weight_bytes(layer, type) + bias_bytes(layer);
   }
@@ -60,7 +73,7 @@ std::size_t derived_bytes(const Program& program, DataType type, Deriving derivi
 }
 
 ProgramWeights::ProgramWeights(const Program& program, std::span<const LayerWeights> given,
-                               DataType type, std::byte* memory, Deriving deriving)
+                               DataType type, std::byte* memory, const SourceReading& reading)
     : of_layers(program.layers.size()), unmade(program.layers.size()) {
   for (const Operation& operation : program.operations) {
     if (!operation.layer) continue;
@@ -77,7 +90,7 @@ ProgramWeights::ProgramWeights(const Program& program, std::span<const LayerWeig
     derivation.source = weights.weight;
     derivation.source_bias = weights.bias;
     if (source.norm) derivation.norm = given[*source.norm];
-    if (takes_room(source, deriving)) {
+    if (takes_room(program, *operation.layer, reading)) {
       derivation.weight = {memory, type};
       memory += weight_bytes(layer, type);
       if (!source.is_partial && (source.norm || weights.bias.data != nullptr)) {
@@ -85,15 +98,18 @@ ProgramWeights::ProgramWeights(const Program& program, std::span<const LayerWeig
       }
       memory += bias_bytes(layer);
     }
-    if (deriving == Deriving::always || !cpu::can_read_source(derivation)) {
+    if (!reading.has(*operation.layer)) {
       derivations.push_back(derivation);
       weights.weight = derivation.weight;
       weights.bias = {derivation.bias, DataType::f32};
       continue;
     }
-    if (deriving == Deriving::cast_if_cpu_can_read) {
+    if (reading.casts) {
       derivations.push_back(cast_of(derivation));
       derivation.source = derivation.weight;
+    }
+    if (source.is_partial) {  // It keeps only the norm's scale.
+      derivation.source_bias = derivation.norm.running_mean = derivation.norm.beta = {};
     }
     unmade[*operation.layer] = derivation;
   }

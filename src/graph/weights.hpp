@@ -2,7 +2,6 @@
 #pragma once
 
 #include <cstddef>
-#include <cstdint>
 #include <memory>
 #include <optional>
 #include <span>
@@ -10,6 +9,7 @@
 
 #include "atrous/context.hpp"
 #include "graph/program.hpp"
+#include "graph/ranges.hpp"
 #include "kernels.hpp"
 
 namespace atrous::graph {
@@ -18,25 +18,25 @@ namespace atrous::graph {
 void check_weights(const Program& program, std::span<const LayerWeights> given);
 
 /// The CPU's layer kernels can read most sources as they are, which suits weights that may change
-/// from call to call.
-enum class Deriving : std::uint8_t {
-  always,
-  unless_cpu_can_read,
-  cast_if_cpu_can_read,  ///< It then reads a copy in the signals' type.
+/// from call to call. By default, all weights are derived.
+struct SourceReading {
+  std::vector<bool> layers{};
+  bool casts = false;  ///< They then read a copy in the signals' type.
+
+  [[nodiscard]] bool has(int layer) const { return !layers.empty() && layers[layer]; }
 };
 
-constexpr Deriving deriving_on(Device device, bool has_chains) {
-  return device == Device::cpu && !has_chains ? Deriving::unless_cpu_can_read : Deriving::always;
-}
+/// For the CPU's layer kernels.
+SourceReading choose_source_reading(const Program& program, const Ranges& ranges, int64_t batch,
+                                    bool casts = false);
 
-/// The room that the derived weights take, at any length.
-std::size_t derived_bytes(const Program& program, DataType type,
-                          Deriving deriving = Deriving::always);
+/// The room that the derived weights take.
+std::size_t derived_bytes(const Program& program, DataType type, const SourceReading& reading = {});
 
 struct ProgramWeights {
   /// `memory` has `derived_bytes`, and is only pointed to.
   ProgramWeights(const Program& program, std::span<const LayerWeights> given, DataType type,
-                 std::byte* memory, Deriving deriving = Deriving::always);
+                 std::byte* memory, const SourceReading& reading = {});
 
   std::vector<LayerWeights> of_layers;
   std::vector<pass::Derivation> derivations;  ///< These fill the memory.

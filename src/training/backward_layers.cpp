@@ -21,25 +21,30 @@ void run_conv_gradients(Backward& backward, const Operation& operation, const Pr
   };
   const graph::LayerSource& source = run.program.sources[layer];
   if (source.is_partial) args.dbias = {};
-  const pass::Derivation derivation = source.derivation.value_or(pass::Derivation{});
+  pass::Derivation derivation = source.derivation.value_or(pass::Derivation{});
+  // Each part of a transposed layer has a share of the bias's gradient.
+  const bool adds_to_dbias =
+      derivation.is_transposed && !is_present(backward.unwritten[source.weights].bias);
   const bool is_rearranged =
       !run.weights.unmade[layer] && (derivation.is_transposed || derivation.period > 1);
-  if (!is_rearranged || (!is_present(args.dweight) && !is_present(args.dbias))) return launch();
+  const bool moves_dweight = is_rearranged && is_present(args.dweight);
+  const bool moves_dbias = (is_rearranged || adds_to_dbias) && is_present(args.dbias);
+  if (!moves_dweight && !moves_dbias) return launch();
 
-  const int64_t weights = problem.out_channels * problem.in_channels * problem.kernel_size;
+  if (!is_rearranged) derivation.in_channels = derivation.phases = 1;  // The kernel adds them up.
+  const int64_t weights =
+      moves_dweight ? problem.out_channels * problem.in_channels * problem.kernel_size : 0;
   const Block block = run.take_bytes((weights + problem.out_channels) * sizeof(float));
   auto* const derived = static_cast<float*>(block.get());
-  const DerivationGradient job{
-      .items = derivation.in_channels * derivation.out_channels,
-      .derivation = derivation,
-      .derived_dweight = derived,
-      .derived_dbias = derived + weights,
-      .dweight = args.dweight,
-      .dbias = args.dbias,
-      .adds_to_dbias =
-          derivation.is_transposed && !is_present(backward.unwritten[source.weights].bias)};
-  if (is_present(args.dweight)) args.dweight = {derived, DataType::f32};
-  if (is_present(args.dbias)) args.dbias = {derived + weights, DataType::f32};
+  const DerivationGradient job{.items = derivation.in_channels * derivation.out_channels,
+                               .derivation = derivation,
+                               .derived_dweight = derived,
+                               .derived_dbias = derived + weights,
+                               .dweight = moves_dweight ? args.dweight : MutableArray{},
+                               .dbias = args.dbias,
+                               .adds_to_dbias = adds_to_dbias};
+  if (moves_dweight) args.dweight = {derived, DataType::f32};
+  if (moves_dbias) args.dbias = {derived + weights, DataType::f32};
   launch();
   run.launch(job);
 }

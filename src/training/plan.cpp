@@ -246,12 +246,6 @@ void house_inputs_and_outputs(Plan& plan) {
   }
 }
 
-graph::Deriving deriving_for(const TrainingGoals& goals, Device device, bool has_chains) {
-  using enum graph::Deriving;
-  if (graph::deriving_on(device, has_chains) == always) return always;
-  return goals.copies_weights ? cast_if_cpu_can_read : unless_cpu_can_read;
-}
-
 /// A narrow layer takes only another's sums, which are few.
 void mark_measured(Plan& plan) {
   const Program& program = *plan.program;
@@ -277,12 +271,14 @@ Plan::Plan(std::shared_ptr<const Program> shared_program, NetworkShape network_s
       goals(std::move(training_goals)),
       backend(selected_backend(context)),
       narrow_kernels(narrow::find_kernels(backend, context)),
-      deriving(deriving_for(goals, context.device, kernels.chains(context) != nullptr)),
       ranges(*program, shape.lengths, whole_share),
       storage(program->channels.size()),
-      notes(storage.size()),
-      saved_bytes{graph::derived_bytes(*program, shape.type, deriving)} {
+      notes(storage.size()) {
   check(*this);
+  if (context.device == Device::cpu && kernels.chains(context) == nullptr) {
+    source_reading = choose_source_reading(*program, ranges, shape.batch, goals.copies_weights);
+  }
+  saved_bytes = {graph::derived_bytes(*program, shape.type, source_reading)};
   check_rescaling(*this);
   house_inputs_and_outputs(*this);
   const std::vector<bool> is_differentiated = find_differentiated(

@@ -63,8 +63,8 @@ struct Plan {
   TrainingGoals goals;
   Backend backend;
   const narrow::Kernels* narrow_kernels;  ///< May be null.
-  graph::Deriving deriving;
   graph::Ranges ranges;
+  graph::SourceReading source_reading;
   std::vector<Storage> storage;  ///< Of each tensor.
   std::vector<Notes> notes;      ///< Of the operation that gives each tensor.
   /// The first block starts with the derived weights.

@@ -1,4 +1,6 @@
 // The CPU's kernels on a derivation's source, against the oracle on what it derives.
+#include <algorithm>
+
 #include "cpu/source_kernels.hpp"
 #include "reference/passes.hpp"
 #include "support/block.hpp"
@@ -8,7 +10,8 @@ namespace {
 
 pass::Derivation random_derivation(Random& random) {
   const int64_t phases = random.pick({1, 2, 3, 4, 5, 8, 13, 20});
-  const int64_t taps = phases == 1 ? random.pick({1, 3, 15}) : random.between(1, 3);
+  const int64_t taps =
+      phases == 1 ? random.pick({1, 3, 15}) : random.between(1, phases < 8 ? 7 : 3);
   int64_t inputs = random.between(1, random.pick({4, 50, 150}));
   int64_t outputs = random.between(1, random.pick({4, 40}));
   if (random.between(0, 9) == 0) {  // The direct form's largest blocks, in one direction.
@@ -16,14 +19,35 @@ pass::Derivation random_derivation(Random& random) {
     outputs = random.between(2100, 2400) / phases;
     if (random.coin()) std::swap(inputs, outputs);
   }
-  return {.in_channels = inputs,
-          .out_channels = outputs,
-          .kernel_size = taps * phases,
-          .is_transposed = phases > 1 && random.coin(),
-          .period = phases,
-          .phases = phases,
-          .taps = taps,
-          .eps = 0.1F};
+  pass::Derivation whole{.in_channels = inputs,
+                         .out_channels = outputs,
+                         .kernel_size = taps * phases,
+                         .is_transposed = phases > 1 && random.coin(),
+                         .period = phases,
+                         .phases = phases,
+                         .taps = taps,
+                         .eps = 0.1F};
+  if (phases == 1 || taps == 1 || random.coin()) return whole;
+  // One part of a layer whose last phases lack a tap.
+  const int64_t longer = random.between(1, phases - 1);
+  pass::Derivation part = whole;
+  part.kernel_size -= phases - longer;
+  part.phases = longer;
+  if (random.coin()) return part;
+  part.first_phase = longer;
+  part.phases = phases - longer;
+  --part.taps;
+  return part;
+}
+
+/// Room for the source, which may have more taps than the layer.
+Block block_for(const Problem& problem, const pass::Derivation& source, std::uint64_t seed) {
+  Block block(problem, seed, true);
+  const int64_t count = source.in_channels * source.out_channels * source.kernel_size;
+  for (Tensor* weights : {&block.weight, &block.dweight}) *weights = Tensor(weights->type(), count);
+  const double bound = 2 / std::sqrt(problem.in_channels * problem.kernel_size);
+  Random(seed).fill(block.weight, -bound, bound);
+  return block;
 }
 
 Problem random_problem(Random& random, const pass::Derivation& source) {
@@ -44,9 +68,9 @@ TEST_P(OnEveryBackend, PhasesAndFoldedNormsNeedNoDerivedWeights) {
     SCOPED_TRACE(seed);
     Random random(seed);
     pass::Derivation source = random_derivation(random);
-    ASSERT_TRUE(cpu::can_read_source(source));
+    ASSERT_TRUE(cpu::should_read_source(source, 1));
     const Problem problem = random_problem(random, source);
-    Block block(problem, seed, true);
+    Block block = block_for(problem, source, seed);
     source.source = block.weight.array();
     Tensor statistics(DataType::f32, source.out_channels);
     random.fill(statistics, 0.5, 2);
@@ -78,7 +102,7 @@ TEST_P(OnEveryBackend, GradientsGoStraightToTheSource) {
     problem.pad_right += random.between(0, 3);
     if (random.coin() && source.in_channels < 10) problem.length += 600;  // For several shares.
     if (problem.norm != Norm::none) problem.pre = {};  // Rounding might flip a ReLU.
-    Block block(problem, seed, true);
+    Block block = block_for(problem, source, seed);
     block.dbias = Tensor(DataType::f32, source.out_channels);
     source.source = block.weight.array();
     reference::Inputs inputs = block.inputs();
@@ -110,6 +134,8 @@ TEST_P(OnEveryBackend, GradientsGoStraightToTheSource) {
     };
     source.source = block.dweight.array();
     expect(block.dweight, reference::derive(source).weight, expected.dweight);
+    const auto is_written = [](double value) { return !std::isnan(value); };
+    EXPECT_EQ(std::ranges::count_if(block.dweight.values(), is_written), expected.dweight.size());
     expect(block.dx, block.dx.values(), expected.dx);
     expect(block.dbias, block.dbias.values(), dbias);
     if (block.dgamma.present()) expect(block.dgamma, block.dgamma.values(), expected.dgamma);

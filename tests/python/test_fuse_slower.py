@@ -149,6 +149,26 @@ def test_two_bare_convolutions_train_as_blocks_on_a_gpu(device, between):
 
 
 @pytest.mark.parametrize(
+    ("channels", "kernel_sizes", "dtype", "is_left"),
+    [
+        (32, [3], torch.float32, True),
+        (32, [4], torch.float32, False),
+        (16, [3], torch.float32, False),
+        (32, [5, 5], torch.float32, False),
+        (32, [5, 5], torch.bfloat16, True),
+        (32, [5, 3], torch.bfloat16, False),
+    ],
+)
+def test_uneven_strides_are_left_on_the_cpu(channels, kernel_sizes, dtype, is_left, monkeypatch):
+    monkeypatch.setattr(slower, "HAS_BF16", True)
+    layers = ((nn.Conv1d(channels, channels, size, 2), nn.GELU()) for size in kernel_sizes)
+    twins = Twins(nn.Sequential(*sum(layers, ())).to(dtype))
+    twins.check(signal(40, channels).to(dtype))
+    assert ("doesn't divide the kernel size" in twins.report()) == is_left
+    assert f"Latest call: {0 if is_left else 100}.0%" in twins.report()
+
+
+@pytest.mark.parametrize(
     ("has_amx", "channels", "shape", "layers", "reason"),
     [
         (True, 64, (1, 20), 2, "with AMX"),

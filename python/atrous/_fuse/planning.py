@@ -44,8 +44,7 @@ def plan_for(stretch: Stretch, setting: Setting, divide: Divide) -> Any:
     translation = _translate(stretch, setting)
     if not (refused := translation.refused):
         return _whole(stretch, translation, setting, divide)
-    steps = sum(not operation.is_free for operation in stretch.operations)
-    if not (most := steps * slower.most_hidden_work(setting.device, setting.trains)):
+    if not (most := stretch.steps * slower.most_hidden_work(setting.device, setting.trains)):
         return divide(refused)
     setting = setting._replace(is_small=True)
     if setting.dtype is not torch.float32 and AUTOCAST in refused.values():
@@ -97,6 +96,8 @@ class _ByPrecision(Choice):
 
 
 def _whole(stretch: Stretch, translation: Translation, setting: Setting, divide: Divide) -> Any:
+    if _are_most(len(translation.uneven_layers), stretch.layers):
+        return divide(translation.uneven_layers)
     plan = finish(stretch, translation, setting)
     may_be_exact = setting.dtype is torch.float32 and setting.autocast is None
     wide = sum(phases.may_need_tf32 for _, _, phases in translation.dense_layers)

@@ -10,10 +10,12 @@ from atrous._fuse.graph import Geometry, Obstacle
 from atrous._native import cudnn_uses_tf32
 
 HAS_AMX: bool = torch.cpu._is_amx_tile_supported()
+HAS_BF16: bool = torch.cpu._is_avx512_bf16_supported()
 
 ADVICE = "Nothing needs to change. docs/fuse.md lists such cases."
 
 _FILLS_AMX = 64  # Channels, on both sides.
+_FILLS_VECTORS = 32  # Input channels.
 _SHORT_ROW, _LARGE_BATCH = 16, 16
 _WIDE = 512  # Channels.
 LEAST_TO_NEED_TF32 = 256  # Channels, on both sides.
@@ -27,6 +29,7 @@ _WIDE_STRIDE = Obstacle(
 )
 _AMX = Obstacle("PyTorch is faster in bfloat16 on a CPU with AMX", ADVICE)
 _SHORT_ROWS = Obstacle("PyTorch is faster in bfloat16 on many short rows", ADVICE)
+_UNEVEN = Obstacle("PyTorch is faster, since the stride doesn't divide the kernel size", ADVICE)
 _LARGE_LINEAR = Obstacle("PyTorch is faster for a large one", ADVICE)
 SCRAPS = Obstacle("PyTorch is faster on a small input, since it runs most layers nearby", ADVICE)
 EXACT_LAYER = Obstacle(
@@ -77,6 +80,18 @@ def of_a_trained_layer(
     """With one tap a phase, training stages each value for too little arithmetic."""
     has_one_tap = filters[2] < 2 * geometry.stride
     return of_a_lone_convolution(dtype, device, filters, geometry) if has_one_tap else None
+
+
+def of_an_uneven_layer(
+    dtype: torch.dtype, device: torch.device, filters: Sequence[int], geometry: Geometry, steps: int
+) -> Obstacle | None:
+    """Holds only where such layers are most of a stretch, which has this many steps."""
+    stride, (_, inputs, taps) = geometry.stride, filters
+    is_uneven = not geometry.transposed and taps > stride and taps % stride != 0
+    if not (is_uneven and device.type == "cpu" and inputs >= _FILLS_VECTORS):
+        return None
+    loses_pairs = HAS_BF16 and dtype is torch.bfloat16 and taps > 2 * stride
+    return _UNEVEN if steps <= 2 or loses_pairs else None
 
 
 def trains_as_a_network(x: Tensor, steps: int, layers: Sequence[Geometry | None]) -> bool:

@@ -43,6 +43,7 @@ class Stretch:
         self.sizes = [node for node in options if node.kind is Kind.SIZE]
         self.norms = [operation.norm for operation in operations if operation.norm is not None]
         layers = [operation for operation in operations if operation.name in ("conv", "linear")]
+        self.steps = sum(not operation.is_free for operation in operations)
         self.layers = [layer.node for layer in layers]
         self.geometries = [layer.options.get("geometry") for layer in layers]
         self.has_dropout = any(operation.name == "dropout" for operation in operations)

@@ -37,6 +37,7 @@ class Translation(Arithmetic):
         self.convolution_of_layer: list[int] = []  # A linear layer goes with the one before.
         self.linear_layers: list[tuple[Extent, int]] = []
         self.dense_layers: list[tuple[Node, Extent, slower.Phases]] = []
+        self.uneven_layers: dict[Node, Obstacle] = {}
         self._norms = itertools.count()
 
     def run(self) -> None:
@@ -128,6 +129,8 @@ class Translation(Arithmetic):
             self._refuse_if(slower.of_a_lone_convolution(dtype, device, shape, geometry))
         if self._setting.trains and not self._setting.is_small:
             self._refuse_if(slower.of_a_trained_layer(dtype, device, shape, geometry))
+        if why := slower.of_an_uneven_layer(dtype, device, shape, geometry, self._stretch.steps):
+            self.uneven_layers[self._node] = why
         dilation, left, right = found.layer[:3]
         found = found._replace(layer=Layer(dilation, left + padding[0], right + padding[1], pre))
         layer, stride, form = found
