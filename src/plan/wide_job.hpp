@@ -28,7 +28,10 @@ inline constexpr int slots = 4;
 inline constexpr int slot_bytes = 37 * 1024;
 /// Of a plane. Padding is copied from this many rows of zeros.
 inline constexpr int max_window_rows = slot_bytes / 2 / chunk_bytes;
-inline constexpr int zero_bytes = max_window_rows * chunk_bytes;
+/// Copies of zeros start at many places, or all blocks would queue for one line of the L2 cache.
+inline constexpr int zero_starts = 128;
+inline constexpr int zero_spacing = 512;
+inline constexpr int zero_bytes = zero_starts * zero_spacing + max_window_rows * chunk_bytes;
 
 /// A launch runs a layer or a map, and the maps that follow it.
 inline constexpr int max_operations = 8;

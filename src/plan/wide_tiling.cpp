@@ -21,10 +21,16 @@ constexpr float handover_per_value = 0.03F;
 constexpr float finishing_cycles = 600;
 constexpr float finishing_per_value = 0.18F;
 
+bool has_terms_of_a_sample(const Job& job) {
+  return std::any_of(
+      job.terms.begin(), job.terms.begin() + job.term_count,
+      [](const pass::Step& step) { return step.statistics == pass::Statistics::group; });
+}
+
 void set_grid(Job& job, int rows, int columns, int span) {
   const int apart = round_up(job.sample_rows, rows);
-  const int together = std::max(job.sample_rows + span, least_pitch);
-  job.spans_samples = job.multiplies && job.batch > 1 && together < apart - apart / 16;
+  const int together = std::max(job.sample_rows + span, job.multiplies ? least_pitch : 1);
+  job.spans_samples = job.batch > 1 && !has_terms_of_a_sample(job) && together < apart - apart / 16;
   job.pitch = Divisor(job.spans_samples ? together : apart);
   job.tile_rows = rows;
   job.tile_columns = job.product.weights.columns = columns;

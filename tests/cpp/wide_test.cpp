@@ -32,6 +32,23 @@ TEST(Wide, RandomGraphsMatchTheOracle) {
   EXPECT_GT(jobs, 200);
 }
 
+TEST(Wide, TilesOfManyShortSamplesMatchTheOracle) {
+  int layers = 0;
+  int maps = 0;
+  for (std::uint64_t seed = 0; seed < 200 && !HasFailure(); ++seed) {
+    SCOPED_TRACE(seed);
+    Random random(seed);
+    const auto [graph, lengths] = random_graph(random, {8, 20, true});
+    const WideEmulator emulator(1);
+    NetworkCase network(graph, {random.between(5, 20), lengths}, seed);
+    network.kernels = &emulator;
+    network.expect_correct({});
+    for (const wide::Job& job : emulator.jobs())
+      (job.multiplies ? layers : maps) += job.spans_samples;
+  }
+  EXPECT_GT(std::min(layers, maps), 50);
+}
+
 /// A residual unit of a codec: x + conv(snake(conv(snake(x)))).
 int add_unit(Graph& graph, int x, int64_t channels) {
   int y = x;

@@ -46,6 +46,20 @@ def test_codec_stages_match_float64(channels, batch, length, stride, dtype):
 
 @pytest.mark.memcheck
 @pytest.mark.parametrize("dtype", TYPES)
+@pytest.mark.parametrize("groups", [None, 2])
+def test_many_short_rows_read_only_zeros_between_them(dtype, groups):
+    model = StepModel()
+    x = model.input(80, 23)
+    x = model.normalize(x, _network.GROUP, groups=groups) if groups else x
+    x = model.convolve(model.activate(x, "gelu"), 96, 25, 4, pads=(12, 12))
+    model.finish(model.convolve(model.activate(x, "gelu"), 72, 3, pads=(1, 1))).to("cuda", dtype)
+    inputs = model.draw_inputs(300)
+    torch.full((2**26,), math.nan, device="cuda")  # The workspace is likely to lie here.
+    check(model, inputs)
+
+
+@pytest.mark.memcheck
+@pytest.mark.parametrize("dtype", TYPES)
 def test_a_nan_stays_in_its_sample_and_reach(dtype):
     model = codec_stage(70, 41, 4).to("cuda", dtype)
     (x,) = model.draw_inputs(5)

@@ -18,7 +18,7 @@ __device__ __forceinline__ void fill_terms(const Job& job, Tile tile, int column
   if (column >= job.tile_columns) return;
   const int channel =
       min(job.columns_of(tile, column / unit).first_channel + column % unit, job.channels - 1);
-  // Only maps have statistics of a sample, and their tiles hold one.
+  // A tile holds only one sample if it takes a sample's statistics.
   const int sample = job.pitch.divide(tile.first_row).quotient;
 #pragma unroll 1
   for (int i = 0; i < job.term_count; ++i) {

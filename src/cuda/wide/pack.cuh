@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(PackJob::threads)
   ptx::await_previous_kernel();
   ptx::release_next_kernel();
   const auto block = static_cast<int>(blockIdx.x);
-  for (auto i = static_cast<int>(threadIdx.x); block == 0 && i < max_window_rows;
+  for (auto i = static_cast<int>(threadIdx.x); block == 0 && i < zero_bytes / chunk_bytes;
        i += PackJob::threads) {
     reinterpret_cast<Words*>(job.zeros)[i] = {};
   }

@@ -39,7 +39,8 @@ std::vector<float> sums_of(const Job& job, Tile tile) {
     std::vector slot(slot_bytes, std::byte{0xff});
     for (int number = 0, count = 1; number < count; ++number) {
       const auto [from, offset, bytes] = find_copy(job, tile, stage, number, count);
-      EXPECT_TRUE(from != product.zeros || bytes <= zero_bytes);
+      const std::byte* const zeros_end = product.zeros + zero_bytes;
+      EXPECT_TRUE(from < product.zeros || from >= zeros_end || from + bytes <= zeros_end);
       if (bytes > 0) std::memcpy(&slot.at(offset), from, bytes);
     }
     for (int64_t pair = 0; pair < product.pairs_of(stage); ++pair) {
@@ -53,7 +54,7 @@ std::vector<float> sums_of(const Job& job, Tile tile) {
   return sums;
 }
 
-void finish(const Job& job, Job::Spot spot, int channel, float sum) {
+void finish(const Job& job, Tile tile, Job::Spot spot, int channel, float sum) {
   const bool exists = channel < job.channels;
   const auto index_in = [&](const Transfer& transfer) {
     const int depth = chunk_elements(job.type);
@@ -66,7 +67,8 @@ void finish(const Job& job, Job::Spot spot, int channel, float sum) {
   };
   const auto terms = [&](int index) {
     const int own = std::min(channel, job.channels - 1);
-    return pass::terms_of(job.terms.at(index), spot.sample, own, job.channels, cpu::read_or);
+    const int sample = job.pitch.divide(tile.first_row).quotient;
+    return pass::terms_of(job.terms.at(index), sample, own, job.channels, cpu::read_or);
   };
   const auto activate = [&](const Instruction& instruction, float x) {
     const Activation activation = instruction.activation;
@@ -146,7 +148,7 @@ void WideEmulator::run(const Job& job, const Context& /*context*/) const {
       for (int row = 0; first_channel < job.channels && row < job.tile_rows; ++row) {
         const Job::Spot spot = job.spot_of(tile, row, phase);
         if (spot.position < 0) continue;
-        finish(job, spot, first_channel + column % unit, sums[column * job.tile_rows + row]);
+        finish(job, tile, spot, first_channel + column % unit, sums[column * job.tile_rows + row]);
       }
     }
   }
