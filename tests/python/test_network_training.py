@@ -77,6 +77,22 @@ def test_rows_of_several_segments(target, length):
     assert check_gradients(model, prepare(model, target)[0], tf32=False)
 
 
+@pytest.mark.memcheck
+@pytest.mark.parametrize("form", [_network.DENSE, _network.TRANSPOSED])
+@pytest.mark.parametrize("trained", [("weight", "bias"), ("weight",), ("bias",)], ids="+".join)
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "k", "stride"), [(70, 75, 31, 2), (1, 300, 3, 2), (270, 5, 16, 8)]
+)
+def test_gradients_of_many_strided_weights(target, form, trained, inputs, outputs, k, stride):
+    """They take several blocks to sum and to reorder, and fill none of the last ones."""
+    model = TrainingModel()
+    model.finish(model.convolve(model.input(inputs, 90), outputs, k, stride, form=form))
+    signals = model.to(target).draw_inputs(2)
+    for name in trained:
+        model.weights[0][name].requires_grad_()
+    assert check_gradients(model, signals, tf32=False)
+
+
 @pytest.mark.parametrize("dtype", TYPES)
 @pytest.mark.parametrize(
     "build", [lambda: splice_model(400, ((11, 4),), 99), lambda: profile_model(1200), tower]

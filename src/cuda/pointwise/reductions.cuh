@@ -14,58 +14,79 @@ struct WeightSumParams {
   const float* partials;
   MutableArray dweight;
   MutableArray dbias;
-  int sharing_warps;  // Those that divide the splits of the same 128 floats among them.
+  int row_bits;  // A block has 1 << row_bits rows. Its teams divide each one's splits among them.
 };
 
+/// A team of eight threads reads this many columns of a partial result's row.
+inline constexpr int team_columns = 32;
+inline constexpr int reduction_teams = 32 * reduction_warps / (team_columns / 4);
+
+/// Partial results run along the output channels, and the weights across them. So a block takes
+/// rows that are neighbours in the weights, and turns its tile in shared memory.
 template <class Arch>
 __global__ void __launch_bounds__(32 * reduction_warps)
     sum_weight_gradient_kernel(const __grid_constant__ WeightSumParams params) {
-  __shared__ float4 warp_sums[reduction_warps][32];
-  const auto& [shape, plan, partials, dweight, dbias, sharing_warps] = params;
-  const int warp = warp_index();
-  const std::int64_t at =
-      ((std::int64_t{blockIdx.x} * reduction_warps + warp) / sharing_warps * 32 + lane_index()) * 4;
-  const std::int64_t row = at / plan.padded_columns;
-  const auto column = static_cast<int>(at % plan.padded_columns);
-  const std::int64_t weight_rows = std::int64_t{shape.taps} * shape.in_channels;
-  const bool exists = row < weight_rows + (dbias.data != nullptr) && column < shape.out_channels;
+  __shared__ float team_sums[reduction_teams][team_columns + 1];
+  const auto& [shape, plan, partials, dweight, dbias, row_bits] = params;
+  const int rows = 1 << row_bits;
+  const int sharing_teams = reduction_teams >> row_bits;
+  const unsigned column_tiles = ceil_div(shape.out_channels, team_columns);
+  const auto first_column = static_cast<int>(blockIdx.x % column_tiles) * team_columns;
+  const std::int64_t first_row = std::int64_t{blockIdx.x / column_tiles} * rows;
+  const std::int64_t bias_row = std::int64_t{shape.taps} * shape.in_channels;
+  const std::int64_t end_row = bias_row + (dbias.data != nullptr);
+  const auto thread = static_cast<int>(threadIdx.x);
+
+  const int team = thread / (team_columns / 4);
+  const int quad = thread % (team_columns / 4) * 4;
+  const std::int64_t read = first_row + (team & (rows - 1));
+  const bool exists = read < end_row && first_column + quad < shape.out_channels;
+  const std::int64_t partial_row =
+      read == bias_row ? read : read % shape.taps * shape.in_channels + read / shape.taps;
+  const std::int64_t at = partial_row * plan.padded_columns + first_column + quad;
   ptx::await_previous_kernel();
   ptx::release_next_kernel();
 
   float4 sum{};
-  const auto add = [&](float4 more) {
-    sum = {sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w};
-  };
 #pragma unroll 8
-  for (int split = warp % sharing_warps; exists && split < plan.splits * plan.rounds;
-       split += sharing_warps) {
-    add(*reinterpret_cast<const float4*>(partials + split * plan.partial_floats + at));
+  for (int split = team >> row_bits; exists && split < plan.splits * plan.rounds;
+       split += sharing_teams) {
+    const float4 more =
+        *reinterpret_cast<const float4*>(partials + split * plan.partial_floats + at);
+    sum = {sum.x + more.x, sum.y + more.y, sum.z + more.z, sum.w + more.w};
   }
-  warp_sums[warp][lane_index()] = sum;
-  __syncthreads();
-  if (!exists || warp % sharing_warps != 0) return;
-  for (int other = 1; other < sharing_warps; ++other) add(warp_sums[warp + other][lane_index()]);
-
   const float sums[4] = {sum.x, sum.y, sum.z, sum.w};
-  const std::int64_t within = row % shape.in_channels * shape.taps + row / shape.in_channels;
 #pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if (column + i >= shape.out_channels) break;
-    if (row == weight_rows) {
-      store_value(dbias, column + i, sums[i]);
+  for (int i = 0; i < 4; ++i) team_sums[team][quad + i] = sums[i];
+  __syncthreads();
+
+  const int row = thread & (rows - 1);
+  const std::int64_t written = first_row + row;
+  if (written >= end_row) return;
+  const int columns = min(team_columns, shape.out_channels - first_column);
+  for (int column = thread >> row_bits; column < columns;
+       column += (32 * reduction_warps) >> row_bits) {
+    float total = team_sums[row][column];
+    for (int other = row + rows; other < reduction_teams; other += rows)
+      total += team_sums[other][column];
+    if (written == bias_row) {
+      store_value(dbias, first_column + column, total);
     } else {
-      store_value(dweight, (column + i) * weight_rows + within, sums[i]);
+      store_value(dweight, (first_column + column) * bias_row + written, total);
     }
   }
 }
 
 template <class Arch>
 void launch_sum_weight_gradient(WeightSumParams params, const Context& context) {
+  const plan::ConvShape& shape = params.shape;
   const int splits = params.plan.splits * params.plan.rounds;
-  params.sharing_warps = splits > 32 ? 8 : splits > 8 ? 2 : 1;
-  const std::int64_t warps = ceil_div(params.plan.partial_floats, 128) * params.sharing_warps;
+  params.row_bits = splits > 32 ? 2 : splits > 8 ? 4 : 5;
+  const std::int64_t row_tiles =
+      ceil_div(std::int64_t{shape.taps} * shape.in_channels + 1, 1 << params.row_bits);
   launch<Arch, sum_weight_gradient_kernel<Arch>>(
-      {ceil_div(warps, reduction_warps), 32 * reduction_warps}, context, params);
+      {row_tiles * ceil_div(shape.out_channels, team_columns), 32 * reduction_warps}, context,
+      params);
 }
 
 struct NormSumParams {

@@ -1,6 +1,7 @@
 // Runs training's jobs, for both back ends.
 #include "cuda/pass/steps.cuh"
 #include "cuda/pointwise/statistics.cuh"
+#include "cuda/training/derivation_gradient.cuh"
 #include "cuda/training/lanes.cuh"
 #include "training/jobs.hpp"
 
@@ -99,6 +100,10 @@ class GpuJobRunner final : public training::JobRunner {
       launch_pass<item_kernel<Job>>({ceil_div(job.items, block_threads), block_threads}, backend_,
                                     context, job);
     }
+  }
+
+  void run_items(const training::DerivationGradient& job, const Context& context) const {
+    launch_derivation_gradient(job, backend_, context);
   }
 
   Backend backend_;

@@ -49,32 +49,40 @@ struct DerivationGradient {
   MutableArray dbias{};
   bool adds_to_dbias = false;
 
+  /// Where the derived weights have a phase's first tap.
+  [[nodiscard]] constexpr int64_t derived_start(int64_t out, int64_t in, int64_t phase) const {
+    const int64_t row = derivation.is_transposed ? phase * derivation.out_channels + out
+                                                 : out * derivation.phases + phase;
+    return (row * derivation.in_channels + in) * derivation.taps;
+  }
+  /// A transposed layer's taps change their order.
+  [[nodiscard]] constexpr int64_t turned(int64_t tap) const {
+    return derivation.is_transposed ? derivation.taps - 1 - tap : tap;
+  }
+
   template <class Scalars>
-  ATROUS_INLINE void run(int64_t item) const {
-    const int64_t inputs = derivation.in_channels;
-    const int64_t outputs = derivation.out_channels;
-    const int64_t phases = derivation.phases;
-    const int64_t taps = derivation.taps;
-    const bool is_transposed = derivation.is_transposed;
-    const int64_t out = item / inputs;
-    const int64_t in = item % inputs;
-    const int64_t filter = is_transposed ? in * outputs + out : item;
-    for (int64_t phase = 0; dweight.data != nullptr && phase < phases; ++phase) {
-      const int64_t derived = is_transposed ? (phase * outputs + out) * inputs + in
-                                            : (out * phases + phase) * inputs + in;
-      for (int64_t tap = 0; tap < taps; ++tap) {
-        const int64_t source = (is_transposed ? taps - 1 - tap : tap) * derivation.period +
-                               derivation.first_phase + phase;
-        Scalars::write(dweight, filter * derivation.kernel_size + source,
-                       derived_dweight[derived * taps + tap]);
-      }
-    }
-    if (in != 0 || dbias.data == nullptr) return;
+  ATROUS_INLINE void sum_bias(int64_t out) const {
+    if (dbias.data == nullptr) return;
     double total = adds_to_dbias ? Scalars::read(dbias, out, 0) : 0;
-    for (int64_t phase = 0; phase < (is_transposed ? phases : 1); ++phase) {
-      total += derived_dbias[phase * outputs + out];
+    for (int64_t phase = 0; phase < (derivation.is_transposed ? derivation.phases : 1); ++phase) {
+      total += derived_dbias[phase * derivation.out_channels + out];
     }
     Scalars::write(dbias, out, total);
+  }
+
+  template <class Scalars>
+  ATROUS_INLINE void run(int64_t item) const {
+    const int64_t out = item / derivation.in_channels;
+    const int64_t in = item % derivation.in_channels;
+    const int64_t filter = derivation.is_transposed ? in * derivation.out_channels + out : item;
+    for (int64_t phase = 0; dweight.data != nullptr && phase < derivation.phases; ++phase) {
+      const int64_t first = filter * derivation.kernel_size + derivation.first_phase + phase;
+      const float* const derived = derived_dweight + derived_start(out, in, phase);
+      for (int64_t tap = 0; tap < derivation.taps; ++tap) {
+        Scalars::write(dweight, first + turned(tap) * derivation.period, derived[tap]);
+      }
+    }
+    if (in == 0) sum_bias<Scalars>(out);
   }
 };
 
