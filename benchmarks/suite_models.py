@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from towers import basenji_tower, convnext_stack, resnet
+from towers import basenji_tower, convnext_stack, resnet, segan_decoder, segan_encoder
 
 Shape = tuple[int, ...]
 
@@ -86,6 +86,8 @@ MODELS = {
     "resnet": Model(resnet, (128, 12, 5000), (2, 12, 5000)),
     "wav2vec2": Model(wav2vec2, (8, 160_000), (2, 16_000), in_means=False),
     "convnext": Model(convnext_stack, (16, 100, 1024), (2, 100, 200), in_means=False),
+    "segan-encoder": Model(segan_encoder, (64, 1, 16_384), (2, 1, 16_384), in_means=False),
+    "segan-decoder": Model(segan_decoder, (64, 1024, 8), (2, 1024, 8), in_means=False),
     "encodec-encoder-lstm": Model(
         encodec("EncodecEncoder", lstm=True), *ENCODEC_AUDIO, in_means=False
     ),

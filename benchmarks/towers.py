@@ -1,4 +1,6 @@
-"""Networks shaped like Basenji's dilated tower, a 1-D ResNet and Vocos, in stock PyTorch."""
+"""Networks shaped like Basenji's dilated tower, a 1-D ResNet, Vocos and SEGAN, in stock PyTorch."""
+
+from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
@@ -83,3 +85,22 @@ def convnext_stack(bands: int = 100, channels: int = 512, blocks: int = 8) -> nn
     """The ConvNeXt blocks of Vocos (Siuzdak 2024), after its stem."""
     stem = nn.Conv1d(bands, channels, 7, padding=3)
     return nn.Sequential(stem, *(ConvNeXtBlock(channels, 1 / blocks) for _ in range(blocks)))
+
+
+SEGAN_CHANNELS = (1, 16, 32, 32, 64, 64, 128, 128, 256, 256, 512, 1024)
+
+
+def segan_encoder() -> nn.Module:
+    """The encoder of SEGAN (Pascual et al. 2017): long strided filters, on ever shorter rows."""
+    network = nn.Sequential()
+    for inputs, outputs in pairwise(SEGAN_CHANNELS):
+        network.extend([nn.Conv1d(inputs, outputs, 31, 2, 15), nn.PReLU(outputs)])
+    return network
+
+
+def segan_decoder() -> nn.Module:
+    """The encoder's mirror image, without SEGAN's skip connections and noise."""
+    network = nn.Sequential()
+    for inputs, outputs in pairwise(reversed(SEGAN_CHANNELS)):
+        network.extend([nn.ConvTranspose1d(inputs, outputs, 32, 2, 15), nn.PReLU(outputs)])
+    return network
