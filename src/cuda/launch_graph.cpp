@@ -1,7 +1,10 @@
 #include "cuda/launch_graph.hpp"
 
 #include <memory>
+#include <mutex>
 #include <type_traits>
+#include <utility>
+#include <vector>
 
 #include "cuda/core/launch.cuh"
 
@@ -18,9 +21,32 @@ cudaError_t beside_captures(Call call) {
   return status;
 }
 
-void destroy(cudaGraphExec_t graph) {
-  beside_captures([&] { return cudaGraphExecDestroy(graph); });
-}
+/// Graphs that nothing holds any more. The next recording destroys them, as their holder may be a
+/// thread that ends while the process unloads CUDA's runtime, as autograd's do. A call may then
+/// crash.
+class RetiredGraphs {
+ public:
+  static void add(cudaGraphExec_t graph) {
+    const std::scoped_lock lock(only().mutex_);
+    only().graphs_.push_back(graph);
+  }
+
+  static void destroy_all() {
+    const std::scoped_lock lock(only().mutex_);
+    for (cudaGraphExec_t graph : std::exchange(only().graphs_, {})) {
+      beside_captures([&] { return cudaGraphExecDestroy(graph); });
+    }
+  }
+
+ private:
+  static RetiredGraphs& only() {
+    static auto* const graphs = new RetiredGraphs;  // It must outlast every thread.
+    return *graphs;
+  }
+
+  std::mutex mutex_;
+  std::vector<cudaGraphExec_t> graphs_;
+};
 
 class GraphBuilder final : public Recording {
  public:
@@ -51,8 +77,8 @@ class GraphBuilder final : public Recording {
     }
     if (status_ != cudaSuccess) cudaGetLastError();
     if (status_ != cudaSuccess || made == nullptr) return {};
-    return [graph = std::shared_ptr<std::remove_pointer_t<cudaGraphExec_t>>(made, destroy)](
-               const Context& context) {
+    return [graph = std::shared_ptr<std::remove_pointer_t<cudaGraphExec_t>>(
+                made, RetiredGraphs::add)](const Context& context) {
       check(cudaGraphLaunch(graph.get(), static_cast<cudaStream_t>(context.stream)));
     };
   }
@@ -80,6 +106,7 @@ class GraphBuilder final : public Recording {
 }  // namespace
 
 GraphLaunch record_launches(const std::function<void()>& launch_all, int least) {
+  RetiredGraphs::destroy_all();
   GraphBuilder builder;
   launch_all();
   return builder.finish(least);

@@ -2,6 +2,8 @@
 
 import copy
 import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -26,10 +28,10 @@ def tower(channels, *between):
     return atrous.fuse(nn.Sequential(*(block(1 + i % 3) for i in range(16))).cuda())
 
 
-def graph_launches(call):
+def graph_calls(name, call):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         call()
-    return sum("GraphLaunch" in event.name for event in profile.events())
+    return sum(f"Graph{name}" in event.name for event in profile.events())
 
 
 def train(model, steps):
@@ -59,7 +61,7 @@ def test_replayed_training_has_the_same_bits(gpu_target, channels, between):
 
 def test_a_training_loop_is_soon_replayed():
     model = tower(96)
-    assert graph_launches(lambda: train(model, 30)) >= 30
+    assert graph_calls("Launch", lambda: train(model, 30)) >= 30
 
 
 @torch.no_grad()
@@ -67,7 +69,7 @@ def test_replayed_inference_follows_its_input_and_weights():
     model, x = tower(96).eval(), torch.randn(2, 96, 500, device="cuda")
     for _ in range(8):
         model(x)
-    assert graph_launches(lambda: model(x)) == 1
+    assert graph_calls("Launch", lambda: model(x)) == 1
     for _ in range(3):
         x.normal_()
         model[3][2].weight.normal_(std=0.1)
@@ -123,3 +125,22 @@ def test_another_thread_may_synchronise_meanwhile():
         is_done.set()
         thread.join()
     assert not errors
+
+
+def test_a_thread_that_ends_leaves_its_graphs_to_the_next_recording():
+    """Autograd's threads end while the process unloads CUDA, when a call to it may crash."""
+    model, x = tower(104).eval(), torch.randn(2, 104, 500, device="cuda")
+
+    @torch.no_grad()
+    def loop():
+        for _ in range(8):
+            model(x)
+
+    def end_thread():
+        pool.shutdown()
+        time.sleep(0.2)  # Its thread-local objects outlast the join.
+
+    pool = ThreadPoolExecutor(1)
+    pool.submit(loop).result()
+    assert graph_calls("ExecDestroy", end_thread) == 0
+    assert graph_calls("ExecDestroy", loop) >= 1
