@@ -95,6 +95,7 @@ def print_result(result: Result) -> None:
         f"{ms['fused']:.3f}",
         *(f"{ms[p]:.3f} ({ms[p] / ms['fused']:.2f}x)" if p in ms else "" for p in PEERS),
         "{fused:.1e} / {eager:.1e}".format(**result["error"]),
+        *(["({tf32:.1e} in TF32)".format(**result["error"])] if "tf32" in result["error"] else []),
         *(() if result["within_bound"] else ("above the bound",)),
     )
 

@@ -9,6 +9,7 @@ import networks
 import pytest
 import suite
 import suite_models
+import tf32_operands
 import torch
 import towers
 from model_floor import needed_multiply_adds
@@ -90,6 +91,17 @@ def test_the_suite_fails_on_a_wrong_result(run_suite, monkeypatch, mode):
     monkeypatch.setattr(atrous, "fuse", lambda model: model.append(torch.nn.Tanh()))
     with pytest.raises(SystemExit, match=f"above the error bound: resnet:{mode}:batch:fp32"):
         run_suite("--cases", f"resnet:{mode}:batch:fp32")
+
+
+def test_tf32_operands_are_rounded_in_both_directions():
+    step = 2.0**-10
+    x = torch.tensor([[[1 + step / 4, -1 - 3 * step / 4]]], requires_grad=True)
+    weight = torch.full((1, 1, 1), 2 + step / 2, requires_grad=True)
+    with tf32_operands.Tf32Operands():
+        y = torch.conv1d(x, weight)
+        dx, dweight = torch.autograd.grad(y, (x, weight), torch.full_like(y, 4 + step))
+    assert y.flatten().tolist() == [2, -2 - 2 * step]
+    assert (dx.flatten().tolist(), dweight.item()) == ([8, 8], -4 * step)
 
 
 def test_the_suite_goes_on_after_a_failure(run_suite, monkeypatch, capsys):
